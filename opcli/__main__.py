@@ -1,0 +1,6 @@
+"""`python -m opcli`."""
+
+from opcli.cli import main
+
+if __name__ == "__main__":
+    main()

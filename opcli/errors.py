@@ -1,0 +1,17 @@
+"""What bad input raises."""
+
+
+class InputError(ValueError):
+    """The input cannot be evaluated. The message names the cause and, where there is one, the mend."""
+
+
+class NotNumbers(InputError):
+    """A member is whole, but is not a tensor of real numbers."""
+
+
+class MissingAttribute(InputError):
+    """The tensors fit as far as they were checked, and an attribute without a default is not given."""
+
+    def __init__(self, message: object, name: str = "") -> None:
+        super().__init__(str(message))
+        self.name = name

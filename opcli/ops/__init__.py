@@ -1,0 +1,24 @@
+"""The operators. Each folder here declares one as `OPERATOR`; nothing else lists them."""
+
+import importlib
+import pkgutil
+from functools import cache
+
+from opcli.errors import InputError
+from opcli.ops.declare import Operator
+
+
+@cache
+def operators() -> tuple[Operator, ...]:
+    folders = [module.name for module in pkgutil.iter_modules(__path__) if module.ispkg]
+    return tuple(importlib.import_module(f"{__name__}.{folder}").OPERATOR for folder in sorted(folders))
+
+
+def find(name: str) -> tuple[Operator, bool]:
+    """The operator that answers to `name`, and whether the name asks for its gradient."""
+    spelling = name.lower().replace("_", "-")
+    for operator in operators():
+        if spelling.removesuffix("-grad") in (operator.name, *operator.aliases):
+            return operator, spelling.endswith("-grad")
+    names = ", ".join(operator.name for operator in operators())
+    raise InputError(f"there is no operator {name!r}. The operators are {names}")

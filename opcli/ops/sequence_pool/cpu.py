@@ -1,0 +1,127 @@
+"""sequence-pool on the CPU.
+
+Threads share the rows, not the sequences. A sequence that is long, or that crosses the edge of the block,
+is cut into pieces whose size depends on the width alone. The pieces are pooled like sequences and then
+merged in order, after what earlier blocks carried over.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from opcli.host import Array
+from opcli.kernels.launch import Scratch, Threads
+from opcli.kernels.simd import LANES
+from opcli.ops.job import Block, Pass
+from opcli.ops.sequence_pool import POWERS
+from opcli.ops.sequence_pool.cpu_kernels import add, maximum, pick, place, route, spread
+
+PIECE = 1 << 17  # entries
+LONG = 8  # pieces
+
+
+class Pieces(NamedTuple):
+    sequences: Array  # within the block
+    groups: Array  # sequence k has the pieces groups[k]:groups[k + 1]
+    begins: Array
+    ends: Array
+
+    def each(self) -> Iterator[tuple[int, slice]]:
+        for k, sequence in enumerate(self.sequences):
+            yield int(sequence), slice(self.groups[k], self.groups[k + 1])
+
+
+def cut_into_pieces(block: Block, piece: int) -> Pieces:
+    offsets, rows = block.offsets, block.rows
+    # Every long sequence holds one of these rows, and a crossing one the first or the last.
+    probes = np.append(np.arange(rows.start, rows.stop, LONG * piece), rows.stop - 1)
+    found = np.unique(np.searchsorted(offsets, probes, "right") - 1) if rows else probes[:0]
+    begins, ends = offsets[found], offsets[found + 1]
+    wanted = (ends - begins > LONG * piece) | (begins < rows.start) | (ends > rows.stop)
+    begins, ends = np.maximum(begins[wanted], rows.start), np.minimum(ends[wanted], rows.stop)
+    counts = -(-(ends - begins) // piece)
+    groups = np.append(0, counts.cumsum())
+    starts = np.repeat(begins - groups[:-1] * piece, counts) + np.arange(groups[-1]) * piece
+    stops = np.minimum(starts + piece, np.repeat(ends, counts))
+    starts.flags.writeable = stops.flags.writeable = False
+    return Pieces(found[wanted], groups, starts, stops)
+
+
+def cuts_by_rows(cpu: Threads, block: Block, row_bytes: int) -> list[int]:
+    """Ranges of sequences with about equal rows, and none with too many empty sequences."""
+    rows = np.array(cpu.cuts(len(block.rows), row_bytes + 16)[1:-1], np.int64) + block.rows.start
+    even = cpu.cuts(len(block.sequences), row_bytes + 16)
+    return sorted({*np.searchsorted(block.offsets[:-1], rows).tolist(), *even})
+
+
+class Forward(Pass[Threads]):
+    carried: Array
+    carried_index: Array
+
+    def __call__(self, block: Block) -> None:
+        x, pooltype = block["X"], self.job.attrs["pooltype"]
+        if x.shape[1] == 0:
+            return
+        if pooltype in ("FIRST", "LAST"):
+            return self._pick(block, pooltype == "LAST")
+        piece = max(PIECE // x.shape[1], 32)
+        cuts = cuts_by_rows(self.on, block, x.shape[1] * x.itemsize)
+        (self._maximum if pooltype == "MAX" else self._add)(block, cuts, piece, cut_into_pieces(block, piece))
+
+    def _pick(self, block: Block, last: bool) -> None:
+        out = block["Out"]
+        args = block["X"], block.rows.start, block.offsets, last, self.job.attrs["pad_value"], out
+        self.on.run(pick, len(out), 64 + 2 * out[:1].nbytes, *args)
+        if block.continued and not last:
+            out[0] = self.carried
+        self.carried = out[-1:].copy()
+
+    def _add(self, block: Block, cuts: list[int], piece: int, pieces: Pieces) -> None:
+        x, offsets, out, attrs = block["X"], block.offsets, block["Out"], self.job.attrs
+        power, sums = POWERS[attrs["pooltype"]], Scratch((1, max(x.shape[1], 2 * LANES)), np.float64)
+        rows = x, x.reshape(1, -1), block.rows.start
+        args = *rows, offsets[:-1], offsets[1:], LONG * piece, power, attrs["pad_value"], sums, out
+        self.on.run_between(add, cuts, *args)
+        if len(pieces.sequences) == 0:
+            return
+        partial = np.empty((len(pieces.begins), x.shape[1]))
+        args = *rows, pieces.begins, pieces.ends, piece, 0.0, 0.0, sums, partial
+        self.on.run(add, len(partial), x[:piece].nbytes, *args)
+        for s, mine in pieces.each():
+            self.carried = partial[mine].sum(0) + (self.carried if s == 0 and block.continued else 0)
+            out[s] = self.carried / float(offsets[s + 1] - offsets[s]) ** power
+
+    def _maximum(self, block: Block, cuts: list[int], piece: int, pieces: Pieces) -> None:
+        x, offsets, out, job = block["X"], block.offsets, block["Out"], self.job
+        width, nan_wins = x.shape[1], not job.compat
+        index = block.tensors.get("MaxIndex", np.empty((0, width), job.dtypes["MaxIndex"]))
+        common = job.attrs["pad_value"], Scratch((1, width), x.dtype), Scratch((1, width), np.int32)
+        args = offsets[:-1], offsets[1:], LONG * piece, nan_wins, np.empty(0, bool), *common, out, index
+        self.on.run_between(maximum, cuts, x, block.rows.start, *args)
+        if len(pieces.sequences) == 0:
+            return
+        shape = len(pieces.begins), width
+        all_values, all_rows = np.empty(shape, x.dtype), np.empty(shape, index.dtype)
+        heads = np.isin(pieces.begins, offsets[pieces.sequences])
+        args = pieces.begins, pieces.ends, piece, nan_wins, heads, *common, all_values, all_rows
+        self.on.run(maximum, len(heads), x[:piece].nbytes, x, block.rows.start, *args)
+        for s, mine in pieces.each():
+            values, rows = all_values[mine], all_rows[mine]
+            if s == 0 and block.continued:
+                values, rows = np.vstack([self.carried, values]), np.vstack([self.carried_index, rows])
+            winner = values.argmax(0), np.arange(width)  # argmax takes the first NaN, or the first of a tie
+            out[s] = self.carried = values[winner]
+            index[s : s + 1] = self.carried_index = rows[winner]
+
+
+class Gradient(Pass[Threads]):
+    def __call__(self, block: Block) -> None:
+        dx, pooltype = block["X@GRAD"], self.job.attrs["pooltype"]
+        common, row_bytes = (block["Out@GRAD"], block.rows.start, block.offsets), dx.shape[1] * dx.itemsize
+        if pooltype in POWERS:
+            self.on.run(spread, len(dx), row_bytes + 16, *common, POWERS[pooltype], dx)
+        elif pooltype == "MAX":
+            self.on.run_between(route, cuts_by_rows(self.on, block, row_bytes), *common, block["MaxIndex"], dx)
+        else:
+            self.on.run_between(place, cuts_by_rows(self.on, block, row_bytes), *common, pooltype == "LAST", dx)

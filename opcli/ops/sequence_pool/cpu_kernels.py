@@ -1,0 +1,192 @@
+"""The CPU loops of sequence-pool.
+
+Row numbers count from the start of the whole tensor, and `x` holds its rows from `first` on. The reductions
+go through a sequence in bands of rows, and through a band one vector of columns at a time: the accumulator
+stays in a register, and a prefetch runs through memory in a straight line ahead of it.
+"""
+
+import math
+
+import numpy as np
+
+from opcli.host import Array
+from opcli.kernels.jit import helper, kernel
+from opcli.kernels.simd import LANES, cast, load, prefetch, store, where
+
+BAND = 2048  # entries
+AHEAD = 2048  # entries
+
+
+@helper
+def divisor(length: int, power: float) -> float:
+    return 1.0 if power == 0 else length if power == 1 else math.sqrt(length)
+
+
+@kernel
+def add(
+    start: int,
+    stop: int,
+    x: Array,
+    flat: Array,
+    first: int,
+    begins: Array,
+    ends: Array,
+    longest: int,
+    power: float,
+    pad: float,
+    sums: Array,
+    out: Array,
+) -> None:
+    """Sum, in float64, each sequence that lies in `x` and has at most `longest` rows. `flat` is `x` as one row."""
+    width = x.shape[1]
+    band, packed = max(BAND // width, 8), LANES // width
+    for s in range(start, stop):
+        begin, end = begins[s] - first, ends[s] - first
+        if begin < 0 or end > len(x) or end - begin > longest:
+            continue
+        if begin == end:
+            for c in range(0, width, LANES):
+                store(out, s, c, pad)
+            continue
+        count, top = divisor(end - begin, power), begin
+        if packed > 1 and end - begin > 4 * packed:
+            # Several narrow rows fit one vector. Add them side by side, then fold the copies.
+            total = cast(0, sums)
+            while top + packed < end:
+                prefetch(flat, 0, top * width + AHEAD)
+                total += cast(load(flat, 0, top * width), sums)
+                top += packed
+            store(sums, 0, 0, total)
+            for copy in range(1, packed):
+                total += load(sums, 0, copy * width)
+            store(sums, 0, 0, total)
+        ahead = top * width + AHEAD
+        while top < end:
+            bottom = min(top + band, end)
+            for c in range(0, width, LANES):
+                total, step = load(sums, 0, c) if top > begin else cast(0, sums), min(width - c, LANES)
+                for row in range(top, bottom):
+                    prefetch(flat, 0, ahead)
+                    prefetch(flat, 0, ahead + (x.itemsize & 8))
+                    ahead += step
+                    total += cast(load(x, row, c), sums)
+                if bottom < end:
+                    store(sums, 0, c, total)
+                else:  # rounding to float32 hides the reciprocal's error
+                    store(out, s, c, total / count if out.itemsize == 8 else total * (1 / count))
+            top = bottom
+
+
+@kernel
+def maximum(
+    start: int,
+    stop: int,
+    x: Array,
+    first: int,
+    begins: Array,
+    ends: Array,
+    longest: int,
+    nan_wins: bool,
+    heads: Array,
+    pad: float,
+    values: Array,
+    rows: Array,
+    out: Array,
+    index: Array,
+) -> None:
+    """As `add`. Unless `nan_wins`, a NaN counts only in the first row of a piece that `heads` marks."""
+    width = x.shape[1]
+    band = max(BAND // width, 8)
+    for s in range(start, stop):
+        begin, end = begins[s] - first, ends[s] - first
+        if begin < 0 or end > len(x) or end - begin > longest:
+            continue
+        is_head, top, ahead = len(heads) == 0 or heads[s], begin, begin * width + AHEAD
+        while True:
+            bottom = min(top + band, end)
+            for c in range(0, width, LANES):
+                best, where_best, step = cast(-math.inf, x), cast(0, rows), min(width - c, LANES)
+                if top > begin:
+                    best, where_best = load(values, 0, c), load(rows, 0, c)
+                elif begin == end:
+                    best = cast(pad, x)
+                elif is_head:
+                    best = load(x, begin, c)
+                for row in range(top, bottom):
+                    prefetch(x, 0, ahead)
+                    prefetch(x, 0, ahead + (x.itemsize & 8))
+                    ahead += step
+                    value = load(x, row, c)
+                    better = ~(value <= best) & (best == best) if nan_wins else value > best
+                    best, where_best = where(better, value, best), where(better, row - begin, where_best)
+                if bottom < end:
+                    store(values, 0, c, best)
+                    store(rows, 0, c, where_best)
+                else:
+                    store(out, s, c, best)
+                    if len(index):
+                        store(index, s, c, cast(where_best, index) + (begins[s] if end > begin else -1))
+            if bottom == end:
+                break
+            top = bottom
+
+
+@kernel
+def pick(start: int, stop: int, x: Array, first: int, offsets: Array, last: bool, pad: float, out: Array) -> None:
+    """Copy each sequence's first or last row, if it lies in `x`."""
+    for s in range(start, stop):
+        if s + 8 < stop:
+            prefetch(x, offsets[s + 8 + last] - last - first, 0)
+        row, empty = offsets[s + last] - last - first, offsets[s] == offsets[s + 1]
+        if empty or 0 <= row < len(x):
+            for c in range(0, x.shape[1], LANES):
+                store(out, s, c, cast(pad, x) if empty else load(x, row, c))
+
+
+@kernel
+def spread(start: int, stop: int, dy: Array, first: int, offsets: Array, power: float, dx: Array) -> None:
+    """Over rows of `dx`: each gets its sequence's gradient, scaled."""
+    s, above, width = 0, len(dy), dx.shape[1]
+    while above - s > 1:
+        middle = (s + above) >> 1
+        if offsets[middle] - first <= start:
+            s = middle
+        else:
+            above = middle
+    while start < stop:
+        end = min(offsets[s + 1] - first, stop)
+        scale = cast(1 / divisor(offsets[s + 1] - offsets[s], power), dx)
+        if width <= LANES:
+            slope = load(dy, s, 0) * scale
+            for row in range(start, end):
+                store(dx, row, 0, slope)
+        else:
+            for row in range(start, end):
+                for c in range(0, width, LANES):
+                    store(dx, row, c, load(dy, s, c) * scale)
+        start, s = end, s + 1
+
+
+@kernel
+def route(start: int, stop: int, dy: Array, first: int, offsets: Array, index: Array, dx: Array) -> int:
+    """Each entry's gradient goes to the row that `index` names."""
+    for s in range(start, stop):
+        begin, end = offsets[s], offsets[s + 1]
+        low, high = (np.int64(-1), np.int64(0)) if begin == end else (begin, end)
+        for c in range(dx.shape[1]):
+            row = index[s, c]
+            if row < low or row >= high:
+                return s
+            if first <= row < first + len(dx):
+                dx[row - first, c] = dy[s, c]
+    return -1
+
+
+@kernel
+def place(start: int, stop: int, dy: Array, first: int, offsets: Array, last: bool, dx: Array) -> None:
+    """Each sequence's gradient goes to its first or last row."""
+    for s in range(start, stop):
+        row = offsets[s + last] - last - first
+        if offsets[s] < offsets[s + 1] and 0 <= row < len(dx):
+            for c in range(0, dx.shape[1], LANES):
+                store(dx, row, c, load(dy, s, c))

@@ -1,0 +1,93 @@
+"""How `opcli run` reports."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from opcli.cli.console import bar, console, duration, say, shape, show, strict, text
+from opcli.engine.names import listing
+from opcli.engine.report import Report
+from opcli.host.memory import format_size
+
+STYLES = {"refused": "red", "done": "green"}
+MOST_LINES = 40  # of inputs about which there is nothing to say but that they are done
+
+
+def as_data(report: Report) -> dict[str, Any]:
+    return strict(report) | {"loss": report.loss.figures() if report.loss else None}
+
+
+def _loss(figures: dict[str, Any]) -> str:
+    return "{rows:,} rows, sum {sum:.10g}, mean {mean:.6g}, perplexity {perplexity:.6g}".format(**figures)
+
+
+def _times(report: Report) -> list[list[object]]:
+    seconds, moved = report.seconds, report.bytes["read"] + report.bytes["written"]
+    rows: list[list[object]] = []
+    for phase, spent in seconds.items():
+        # Reads and writes overlap the kernels, so the waits for them say nothing of their speed.
+        rate = f"{moved / spent / 1e9:.3g}" if phase in ("kernel", "total") and spent else ""
+        share = "" if phase == "total" else bar(spent / seconds["total"], 30)
+        rows.append([phase, duration(spent), rate, text(share, "cyan")])
+    return rows
+
+
+def show_run(report: Report) -> None:
+    title = text(report.operator + " gradient" * report.grad, "bold")
+    if report.status == "up to date":
+        say(title, f"{report.output} is up to date")
+    else:
+        threads = f", {report.threads} thread{'s' * (report.threads > 1)}" if report.device == "cpu" else ""
+        say(title, f"on {report.device}{threads}" + ", as Paddle computes it" * bool(report.compat))
+        say(f"{report.input or 'bound tensors'} → {report.output or 'no output'}")
+        rows = []
+        for name, tensor in report.inputs.items():
+            source = tensor.source.removeprefix(f"{report.input}: ")
+            rows.append(["in", name, shape(tensor.shape), tensor.dtype, "" if source == name else source])
+        rows += [["out", name, shape(tensor.shape), tensor.dtype, ""] for name, tensor in report.outputs.items()]
+        show(["", "Tensor", ">Shape", "Type", "From" * any(row[4] for row in rows)], rows)
+        if report.ignored:
+            say(text(f"ignored: {listing(report.ignored)}", "dim"))
+        show(
+            ["Attribute", "Value", "From"],
+            [
+                [
+                    name,
+                    ", ".join(map(str, value)) if isinstance(value := given["value"], list) else value,
+                    given["from"],
+                ]
+                for name, given in report.attributes.items()
+            ],
+        )
+        show(["Phase", ">Time", ">GB/s", ""], _times(report))
+        sizes = ", ".join(f"{format_size(size)} {what}" for what, size in report.bytes.items())
+        say(text(f"{sizes}, in {report.blocks:,} block{'s' * (report.blocks != 1)}", "dim"))
+    if report.loss:
+        console().print()
+        say(text("Loss:", "bold"), _loss(report.loss.figures()))
+
+
+def show_batch(reports: Sequence[Report], total: dict[str, Any], seconds: float) -> None:
+    has_loss = "rows" in total
+    say(text(reports[0].operator + " gradient" * reports[0].grad, "bold"), f"over {len(reports):,} inputs")
+    rows = []
+    for number, report in enumerate(reports):
+        if number >= MOST_LINES and not has_loss and report.status in ("done", "up to date"):
+            continue
+        status = "skipped: an earlier output" if report.status == "skipped" else report.status
+        row = [report.input, text(status, STYLES.get(report.status, "dim"))]
+        if has_loss and report.loss:
+            row += "{rows:,} {sum:.8g} {mean:.5g} {perplexity:.5g}".format(**report.loss.figures()).split()
+        elif report.status == "done":
+            row += [report.output or "", duration(report.seconds["total"])]
+        rows.append(row)
+    columns = [">Rows", ">Sum", ">Mean", ">Perplexity"] if has_loss else ["Output", ">Time"]
+    show(["Input", "Status", *columns], rows)
+    if len(rows) < len(reports):
+        say(text(f"and {len(reports) - len(rows):,} more; --json lists them all", "dim"))
+    console().print()
+    counts = [
+        f"{total[key]:,} {key.replace('_', ' ')}" for key in ("done", "up_to_date", "skipped", "refused") if total[key]
+    ]
+    say(f"{', '.join(counts)}, in {duration(seconds)}")
+    if has_loss:
+        say(text("Loss:" if total["complete"] else "Loss, without the refused inputs:", "bold"), _loss(total))

@@ -1,0 +1,26 @@
+"""The CPU: kernels work on the engine's own arrays, on the thread pool."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from opcli.devices import Device
+from opcli.host.clock import Clock
+from opcli.kernels.launch import Threads
+from opcli.ops.job import Block, Pass
+
+
+class Cpu(Device):
+    name = module = "cpu"
+
+    def __init__(self, threads: int, clock: Clock) -> None:
+        super().__init__(clock)
+        self.launcher = Threads(threads, clock)
+
+    def start(self, kernels: Pass[Any], block: Block, outputs: list[str]) -> Callable[[], None]:
+        def run() -> None:
+            with np.errstate(all="ignore"):
+                kernels(block)
+
+        return run

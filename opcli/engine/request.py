@@ -1,0 +1,54 @@
+"""What the user asked for, apart from the input and the output."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from opcli import ops
+from opcli.errors import InputError
+from opcli.host.threads import MAX_THREADS, usable_cores
+from opcli.ops.declare import Operator
+
+DEFAULT_MEMORY = 128 << 20
+
+
+@dataclass(frozen=True)
+class Request:
+    """Plain data, so that it can travel to a worker."""
+
+    name: str
+    grad: bool = False
+    grad_ones: bool = False
+    flags: Mapping[str, Any] = field(default_factory=dict)
+    """Attributes that the user gave."""
+    bindings: tuple[str, ...] = ()
+    """NAME=SOURCE"""
+    supplements: tuple[str, ...] = ()
+    ignore: tuple[str, ...] = ()
+    device: str = "cpu"
+    threads: int | None = None
+    memory: int = DEFAULT_MEMORY
+    compat: str | None = None
+    force: bool = False
+
+    def __post_init__(self) -> None:
+        operator, grad = ops.find(self.name)
+        object.__setattr__(self, "name", operator.name)
+        object.__setattr__(self, "grad", bool(self.grad or grad or self.grad_ones))
+        if self.grad and not operator.differentiated:
+            raise InputError(f"{operator.name} has no gradient")
+        if self.compat not in (None, "paddle"):
+            raise InputError(f"compat is {self.compat!r}, but the only mode is 'paddle'")
+        if self.threads is not None and self.threads not in range(1, MAX_THREADS + 1):
+            raise InputError(f"threads is {self.threads!r}, but it must be from 1 to {MAX_THREADS}")
+        known = [attribute.name for attribute in operator.attributes]
+        for name in self.flags.keys() - known:
+            raise InputError(f"{operator.name} has no attribute {name!r}. It has: {', '.join(known) or 'none'}")
+
+    @property
+    def operator(self) -> Operator:
+        return ops.find(self.name)[0]
+
+    @property
+    def thread_count(self) -> int:
+        return int(self.threads or usable_cores())

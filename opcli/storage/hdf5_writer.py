@@ -1,0 +1,55 @@
+"""Writes HDF5. h5py lays the file out in memory, and the rows then go to their places with plain writes.
+
+The HDF5 library thus never meets a full disk, from which it does not recover cleanly.
+"""
+
+import io
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import h5py
+
+from opcli.storage.sink import PAGE, Layout, RawSink, write_at
+
+
+class _Recording(io.RawIOBase):
+    """A file that remembers its writes, and takes no room for the gaps between them."""
+
+    def __init__(self) -> None:
+        self.writes: list[tuple[int, bytes]] = []
+        self.position = self.size = 0
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self.position = offset + {os.SEEK_SET: 0, os.SEEK_CUR: self.position, os.SEEK_END: self.size}[whence]
+        return self.position
+
+    def write(self, data: Any) -> int:
+        self.writes.append((self.position, bytes(data)))
+        self.position += len(self.writes[-1][1])
+        self.size = max(self.size, self.position)
+        return len(self.writes[-1][1])
+
+    def truncate(self, size: int | None = None) -> int:
+        self.size = self.position if size is None else size
+        return self.size
+
+
+class Hdf5Sink(RawSink):
+    def __init__(self, layouts: Mapping[str, Layout], attributes: Mapping[str, Any], fd: int) -> None:
+        recording, offsets = _Recording(), {}
+        properties = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
+        properties.set_alloc_time(h5py.h5d.ALLOC_TIME_EARLY)
+        properties.set_fill_time(h5py.h5d.FILL_TIME_NEVER)
+        properties.set_obj_track_times(False)
+        with h5py.File(recording, "w", alignment_threshold=16 * PAGE, alignment_interval=PAGE) as file:
+            file.attrs.update(attributes)
+            for name, layout in layouts.items():
+                group, _, member = name.rpartition("/")
+                kind, space = h5py.h5t.py_create(layout.dtype), h5py.h5s.create_simple(layout.shape)
+                holder = file.require_group(group) if group else file
+                offsets[name] = h5py.h5d.create(holder.id, member.encode(), kind, space, properties).get_offset()
+        os.ftruncate(fd, recording.size)
+        for offset, data in recording.writes:
+            write_at(fd, offset, data)
+        super().__init__(layouts, fd, offsets)

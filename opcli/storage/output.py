@@ -1,0 +1,105 @@
+"""An output file: whether it may be written, whether it fits, and its writer."""
+
+import os
+import shutil
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from opcli.errors import InputError
+from opcli.host.memory import format_size
+from opcli.storage.atomic import atomic
+from opcli.storage.files import open_file
+from opcli.storage.sink import Layout, Sink
+from opcli.storage.source import Container
+
+SUFFIXES = (".h5", ".hdf5", ".npz")
+RECORD = ("opcli_format", "opcli_version", "opcli_tensors", "opcli_stamp", "opcli_case", "operator", "compat")
+"""The attributes that say what a file is, besides those of the operator."""
+
+
+def record_of(container: Container) -> dict[str, Any]:
+    """What opcli noted in a file that it wrote. It is empty for any other file."""
+    attributes, names = container.attributes(), container.names()
+    if "opcli_format" in attributes:
+        return {name: container.attribute(name) for name in RECORD if name in attributes}
+    if "opcli_format" in names:
+        return {name: container.value(name) for name in RECORD if name in names}
+    return {}
+
+
+def read_record(path: Path) -> dict[str, Any]:
+    """The record of a file that holds what opcli wrote and no further tensor. Else it is empty."""
+    try:
+        container = open_file(path)
+    except InputError:
+        return {}
+    try:
+        record = record_of(container)
+        written = str(record.get("opcli_tensors", "")).split(",")
+        for name in container.names() if "opcli_tensors" in record else ():
+            if name not in written:
+                if "opcli_format" in container.attributes():
+                    return {}
+                container.value(name)  # NPZ keeps attributes as members; anything larger is refused
+        return record
+    except InputError:
+        return {}
+    finally:
+        container.close()
+
+
+def check_name(path: Path) -> None:
+    if path.suffix.lower() not in SUFFIXES:
+        raise InputError(f"{path}: the output's extension chooses its format, and must be one of {', '.join(SUFFIXES)}")
+
+
+def check_target(path: Path, read: Iterable[Path], force: bool, case: bool = False) -> None:
+    """Refuse to replace what must be kept. An exported `case` and a result do not replace each other."""
+    if not os.path.isdir(os.path.dirname(os.path.realpath(path))):
+        raise InputError(f"{path} cannot be written: there is no folder {path.parent}")
+    if not os.path.exists(path):
+        return
+    if not os.path.isfile(path):
+        raise InputError(f"{path} is a folder or a device, not a file that can be replaced")
+    if any(os.path.exists(other) and os.path.samefile(path, other) for other in read):
+        raise InputError(f"{path} is read by this run, so it is never replaced. Choose another --output")
+    if not force and not ((record := read_record(path)) and ("opcli_case" in record) == case):
+        raise InputError(
+            f"{path} exists and holds more than an earlier opcli output. Give --force to replace it, "
+            "or choose another --output"
+        )
+
+
+def check_room(path: Path, layouts: Mapping[str, Layout]) -> None:
+    largest = max(layouts, key=lambda name: layouts[name].nbytes)
+    needed = sum(layout.nbytes for layout in layouts.values())
+    if path.suffix.lower() == ".npz":  # all but the largest member pass through a scratch file
+        needed += needed - layouts[largest].nbytes
+    if needed > (free := shutil.disk_usage(os.path.dirname(os.path.realpath(path))).free):
+        raise InputError(
+            f"{path} needs {format_size(needed)}, and its disk has {format_size(free)} free: "
+            f"{largest} has the shape {list(layouts[largest].shape)}"
+        )
+
+
+@contextmanager
+def writing(path: Path, layouts: Mapping[str, Layout], attributes: Mapping[str, Any]) -> Iterator[Sink]:
+    check_room(path, layouts)
+    with atomic(path) as fd:
+        sink: Sink
+        if path.suffix.lower() == ".npz":
+            from opcli.storage.npz_writer import NpzSink
+
+            sink = NpzSink(layouts, attributes, fd, Path(os.path.realpath(path)).parent)
+        else:
+            from opcli.storage.hdf5_writer import Hdf5Sink
+
+            sink = Hdf5Sink(layouts, attributes, fd)
+        try:
+            yield sink
+            sink.close()
+        except BaseException:
+            sink.abandon()
+            raise

@@ -29,7 +29,7 @@ def run(
         >>> run("sequence-pool", {"X": [1.0, 2.0, 5.0], "X@LOD0": [0, 2, 3]}, pooltype="SUM")["Out"]
         array([3., 5.])
     """
-    from opcli.engine.in_memory import BUDGET, run_arrays
+    from opcli.engine.in_memory import BUDGET, prepare
     from opcli.engine.request import Request
     from opcli.host.memory import parse_size
 
@@ -37,4 +37,4 @@ def run(
     request = Request(
         operator, grad, grad_ones, attributes, device=device, threads=threads, memory=budget, compat=compat
     )
-    return run_arrays(request, tensors)
+    return prepare(request, tensors)()

@@ -8,6 +8,11 @@ class InputError(ValueError):
 class NotNumbers(InputError):
     """A member is whole, but is not a tensor of real numbers."""
 
+    def __init__(self, message: str, text: bool = False) -> None:
+        super().__init__(message)
+        self.text = text
+        """It holds no numbers at all, so a check loses nothing by passing over it."""
+
 
 class MissingAttribute(InputError):
     """The tensors fit as far as they were checked, and an attribute without a default is not given."""

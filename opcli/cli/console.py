@@ -68,6 +68,19 @@ def bar(share: float, width: int) -> str:
     return "█" * (eighths // 8) + " ▏▎▍▌▋▊▉"[eighths % 8].strip()
 
 
+def histogram(title: str, counts: dict[str, int]) -> None:
+    most = max(counts.values(), default=0)
+    bars = [text(bar(max(count / most, 1 / 240) if count else 0, 30), "cyan") for count in counts.values()]
+    show(
+        [title, ">Count", ""],
+        [[name, f"{count:,}", drawn] for (name, count), drawn in zip(counts.items(), bars, strict=True)],
+    )
+
+
+def verdict_word(passed: bool) -> "Text":
+    return text("ok", "green") if passed else text("FAIL", "bold red")
+
+
 def shape(sizes: Sequence[int]) -> str:
     return " × ".join(f"{size:,}" for size in sizes) or "scalar"
 

@@ -24,6 +24,12 @@ def together(*decorators: Callable[[F], F]) -> Callable[[F], F]:
     return apply
 
 
+def tolerance(given: str) -> float:
+    if not 0 <= float(given) < float("inf"):
+        raise ValueError(f"{given} is not a finite number of 0 or more")
+    return float(given)
+
+
 json_option: Callable[[Any], Any] = click.option("--json", "as_json", is_flag=True, help="Print strict JSON alone.")
 printing: Callable[[Any], Any] = together(
     json_option, click.option("-q", "--quiet", is_flag=True, help="Print no report and no progress bar.")

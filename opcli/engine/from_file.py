@@ -110,6 +110,8 @@ def run_task(request: Request, task: Task, files: Files, progress: Progress | No
             if path:  # something else may have taken the name meanwhile
                 output.check_target(path, plan.files, request.force)
     describe(plan, report)
+    if task.input and task.input.inside:
+        files.container(task.input, shared=False).release()
     report.device, report.blocks = device.name, execution.blocks
     report.loss = Loss(plan.rows, execution.loss_sum) if loss else None
     report.seconds = {phase: clock.seconds[phase] for phase in PHASES} | device.seconds() | {"total": clock.total()}

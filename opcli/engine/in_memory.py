@@ -1,33 +1,37 @@
 """From arrays to arrays."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from opcli.devices import Device, open_device
 from opcli.engine import tables
 from opcli.engine.bind import Binding
 from opcli.engine.execute import Execution
-from opcli.engine.plan import Plan, make_plan
+from opcli.engine.plan import make_plan
 from opcli.engine.request import Request
 from opcli.errors import InputError
 from opcli.host.clock import Clock
-from opcli.storage.arrays import Arrays, ArraySink
+from opcli.storage.arrays import Arrays
 from opcli.storage.files import Files
 
 BUDGET = 8 << 30  # arrays that need no conversion cost nothing to slice, so blocks may be large
 
 
-def evaluate(plan: Plan, device: Device, sink_type: type[ArraySink] = ArraySink) -> dict[str, Any]:
-    tables.narrow(plan, device)
-    sink = sink_type(plan.layouts())
-    Execution(plan, device, sink).run()
-    return sink.arrays()
-
-
-def run_arrays(request: Request, tensors: Mapping[str, Any]) -> dict[str, Any]:
+def prepare(request: Request, tensors: Mapping[str, Any], device: Device | None = None) -> Callable[[], dict[str, Any]]:
+    """Check and plan once. Each call of the result evaluates the tensors' values as they then are."""
     if not isinstance(tensors, Mapping):
         raise InputError(f"the tensors must be a mapping from names to arrays, not {type(tensors).__name__}")
-    device = open_device(request.device, request.thread_count, Clock())
+    device = device or open_device(request.device, request.thread_count, Clock())
     arrays, sink_type = device.adopt(tensors)
-    with Files() as files, device.guard():
-        return evaluate(make_plan(Binding(request, Arrays(arrays), files)), device, sink_type)
+    files = Files()
+    with device.guard():
+        plan = make_plan(Binding(request, Arrays(arrays), files))
+
+    def evaluate() -> dict[str, Any]:
+        with files, device.guard():
+            tables.narrow(plan, device)
+            sink = sink_type(plan.layouts())
+            Execution(plan, device, sink).run()
+            return sink.arrays()
+
+    return evaluate

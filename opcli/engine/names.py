@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
+from functools import lru_cache
 
 from opcli.errors import InputError
 from opcli.ops.declare import Tensor
@@ -23,6 +24,7 @@ class Member:
         return self.container.tensor(self.name)
 
 
+@lru_cache(4096)
 def normal(name: str) -> str:
     """What is left of a name when case, underscores and @ do not count."""
     return name.lower().replace("_", "").replace("@", "")

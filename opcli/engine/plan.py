@@ -1,6 +1,7 @@
 """Checks a bound request against the operator's declaration, and settles every shape and type."""
 
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -36,13 +37,13 @@ class Plan:
     files: set[Path] = field(default_factory=set)
     """Every file that the run reads."""
 
-    @property
+    @cached_property
     def outputs(self) -> list[Tensor]:
         job = self.job
         absent = {tensor.name + GRAD for tensor in job.operator.inputs if tensor.optional and tensor.name not in job}
         return [tensor for tensor in job.operator.writes(job.grad) if tensor.name not in job.omitted | absent]
 
-    @property
+    @cached_property
     def rows(self) -> int:
         tensor = next(t for t in (*(i.tensor for i in self.inputs.values()), *self.outputs) if t.role is Role.ROW)
         return (declared_shape(tensor, self.job) or (1,))[0]
@@ -119,7 +120,7 @@ def _lod(binding: Binding, job: Job, tensor: Tensor, source: Source) -> list[Off
         raise binding.missing(replace(tensor, name=f"{tensor.name}@LOD0", help="the LoD offsets, such as [0, 3, 5]"))
     total, counted = source.rows, f"rows of {tensor.name}"
     for at, level in reversed(list(enumerate(levels))):
-        _check_written(level.source)
+        check_written(level.source)
         level.check(total, counted)
         total, counted = level.sequences, f"sequences of {tensor.name}@LOD{at}"
     if pooled:
@@ -127,7 +128,7 @@ def _lod(binding: Binding, job: Job, tensor: Tensor, source: Source) -> list[Off
     return levels
 
 
-def _check_written(source: Source) -> None:
+def check_written(source: Source) -> None:
     if source.nbytes > MOST_UNWRITTEN and source.unwritten > MOST_UNWRITTEN:
         raise InputError(
             f"{source.label} claims the shape {list(source.shape)}, but {format_size(source.unwritten)} "
@@ -166,7 +167,7 @@ def make_plan(binding: Binding) -> Plan:
         source = ones(incoming.name, shape, job.dtype)
         plan.inputs[incoming.name] = Input(incoming, source, shape, job.dtype)
     for name, given in plan.read(Role.ROW, Role.SEQUENCE).items():
-        _check_written(given.source)
+        check_written(given.source)
         given.source.scattered = name in job.picks and given.source.row_bytes > job.picks[name] * READ_AROUND
     for name, value in job.attrs.items():
         if value is not settings[name].value:

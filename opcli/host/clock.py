@@ -2,8 +2,6 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 
 class Clock:
@@ -20,15 +18,18 @@ class Clock:
             self.seconds[self._phases[-1]] += now - self._mark
         self._mark = now
 
-    @contextmanager
-    def phase(self, name: str) -> Iterator[None]:
+    def phase(self, name: str) -> "Clock":
+        """For `with`."""
         self._charge()
         self._phases.append(name)
-        try:
-            yield
-        finally:
-            self._charge()
-            self._phases.pop()
+        return self
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *error: object) -> None:
+        self._charge()
+        self._phases.pop()
 
     def total(self) -> float:
         return time.perf_counter() - self._started

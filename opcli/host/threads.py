@@ -6,6 +6,7 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
+from functools import cache
 from pathlib import Path
 from typing import TypeVar
 
@@ -28,13 +29,18 @@ def pool() -> ThreadPoolExecutor:
     return _pool
 
 
+@cache
+def _quota() -> float:
+    with contextlib.suppress(OSError, ValueError):
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        return math.ceil(int(quota) / int(period))
+    return math.inf
+
+
 def usable_cores() -> int:
     """The cores that this process may use: its affinity, capped by a container's CPU quota."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    with contextlib.suppress(OSError, ValueError):
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        cores = min(cores, math.ceil(int(quota) / int(period)))
-    return cores
+    return int(min(cores, _quota(), MAX_THREADS))
 
 
 def share(tasks: Iterable[T], worker: Callable[[Iterator[T]], None], threads: int) -> None:
@@ -44,6 +50,8 @@ def share(tasks: Iterable[T], worker: Callable[[Iterator[T]], None], threads: in
     task starts, and the error is raised once the running ones have ended.
     """
     queue = deque(tasks)
+    if min(threads, len(queue)) < 2:
+        return worker(iter(queue))
 
     def take() -> Iterator[T]:
         with contextlib.suppress(IndexError):

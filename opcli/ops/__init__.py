@@ -14,6 +14,7 @@ def operators() -> tuple[Operator, ...]:
     return tuple(importlib.import_module(f"{__name__}.{folder}").OPERATOR for folder in sorted(folders))
 
 
+@cache
 def find(name: str) -> tuple[Operator, bool]:
     """The operator that answers to `name`, and whether the name asks for its gradient."""
     spelling = name.lower().replace("_", "-")

@@ -3,6 +3,7 @@
 import importlib
 import importlib.util
 import math
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from enum import Enum
@@ -117,7 +118,7 @@ class Operator:
         return importlib.import_module(self._path(name))
 
     def has_module(self, name: str) -> bool:
-        return importlib.util.find_spec(self._path(name)) is not None
+        return self._path(name) in sys.modules or importlib.util.find_spec(self._path(name)) is not None
 
     def _path(self, name: str) -> str:
         return f"opcli.ops.{self.name.replace('-', '_')}.{name}"

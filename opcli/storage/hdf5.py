@@ -58,7 +58,6 @@ class Group(Container):
                 return False
 
     def identity(self) -> int:
-        """Equal for two names of one group."""
         return hash(self._group)
 
     def group(self, name: str) -> "Group":
@@ -102,12 +101,12 @@ class Group(Container):
     def _open(self, name: str) -> Source:
         dataset, label = self._member(name), self.label_of(name)
         if not isinstance(dataset, h5py.Dataset) or dataset.shape is None:
-            raise NotNumbers(f"{label} is a group or has no data, and a tensor is wanted")
+            raise NotNumbers(f"{label} is a group or has no data, and a tensor is wanted", text=True)
         if h5py.check_string_dtype(dataset.dtype):
-            raise NotNumbers(f"{label} holds text, not real numbers")
+            raise NotNumbers(f"{label} holds text, not real numbers", text=True)
         matlab = plain(dataset.attrs.get("MATLAB_class"))
         if matlab and dataset.dtype.kind != "O" and matlab not in MATLAB_TYPES:
-            raise NotNumbers(f"{label} is a MATLAB {matlab}, not a numeric array")
+            raise NotNumbers(f"{label} is a MATLAB {matlab}, not a numeric array", text=matlab == "char")
         if matlab in MATLAB_TYPES and dataset.attrs.get("MATLAB_empty"):  # an empty array is stored as its shape
             shape = [int(size) for size in dataset[()].ravel()]
             return ArraySource(label, np.empty(0, MATLAB_TYPES[matlab]).reshape(shape))

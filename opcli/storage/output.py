@@ -72,6 +72,17 @@ def check_target(path: Path, read: Iterable[Path], force: bool, case: bool = Fal
         )
 
 
+def check_report(path: Path) -> None:
+    """A report or a chart may replace an earlier one, but never a file of tensors."""
+    check_target(path, (), force=True)
+    try:
+        open_file(path).close()
+    except InputError:
+        if path.suffix.lower() not in (*SUFFIXES, ".npy", ".safetensors", ".mat"):
+            return
+    raise InputError(f"{path} is a name for tensors, and a report does not replace them. Choose another name")
+
+
 def check_room(path: Path, layouts: Mapping[str, Layout]) -> None:
     largest = max(layouts, key=lambda name: layouts[name].nbytes)
     needed = sum(layout.nbytes for layout in layouts.values())

@@ -31,7 +31,9 @@ def check_type(label: str, dtype: DType) -> None:
             f"{label} holds 2-byte values of no type, which is how NumPy saves bfloat16. "
             "Save it as float32, or in a safetensors file"
         )
-    raise NotNumbers(f"{label} holds {'text' if dtype.kind in 'SUT' else dtype.name}, not real numbers")
+    raise NotNumbers(
+        f"{label} holds {'text' if dtype.kind in 'SUT' else dtype.name}, not real numbers", dtype.kind in "SUT"
+    )
 
 
 @contextmanager
@@ -177,8 +179,16 @@ class Container:
         """The container that holds the member or path `name`, and its name there."""
         return (self, name) if name in self.names() else None
 
-    def close(self) -> None:
+    def identity(self) -> int:
+        """Equal for two names of one group."""
+        return id(self)
+
+    def release(self) -> None:
+        """Let go of the tensors that were opened, with their descriptors and buffers."""
         self._sources.clear()
+
+    def close(self) -> None:
+        self.release()
 
     def tensors(self) -> list[str]:
         return [name for name in self.names() if not self.is_group(name)]

@@ -34,6 +34,8 @@ class Pieces(NamedTuple):
 
 def cut_into_pieces(block: Block, piece: int) -> Pieces:
     offsets, rows = block.offsets, block.rows
+    if len(rows) <= LONG * piece and not (block.continued or block.unfinished):
+        return Pieces(*[offsets[:0]] * 4)
     # Every long sequence holds one of these rows, and a crossing one the first or the last.
     probes = np.append(np.arange(rows.start, rows.stop, LONG * piece), rows.stop - 1)
     found = np.unique(np.searchsorted(offsets, probes, "right") - 1) if rows else probes[:0]
@@ -50,9 +52,9 @@ def cut_into_pieces(block: Block, piece: int) -> Pieces:
 
 def cuts_by_rows(cpu: Threads, block: Block, row_bytes: int) -> list[int]:
     """Ranges of sequences with about equal rows, and none with too many empty sequences."""
-    rows = np.array(cpu.cuts(len(block.rows), row_bytes + 16)[1:-1], np.int64) + block.rows.start
+    rows = [block.rows.start + row for row in cpu.cuts(len(block.rows), row_bytes + 16)[1:-1]]
     even = cpu.cuts(len(block.sequences), row_bytes + 16)
-    return sorted({*np.searchsorted(block.offsets[:-1], rows).tolist(), *even})
+    return sorted({*np.searchsorted(block.offsets[:-1], rows).tolist(), *even}) if rows else even
 
 
 class Forward(Pass[Threads]):

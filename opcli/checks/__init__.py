@@ -1,0 +1,1 @@
+"""Verdicts on results: the gradient check, compare, inspect and the conformance cases."""

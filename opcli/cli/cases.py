@@ -1,0 +1,29 @@
+"""`opcli cases`."""
+
+from pathlib import Path
+
+import click
+
+from opcli import ops
+from opcli.cli import options
+from opcli.cli.console import print_json, show
+
+
+@click.command("cases")
+@click.argument("name", metavar="[OP]", required=False)
+@click.option("-o", "--output", "folder", required=True, metavar="DIR", help="Gets a folder for each operator.")
+@options.compat_option
+@click.option("--force", is_flag=True, help="Replace files that are not earlier cases.")
+@options.printing
+def command(name: str | None, folder: str, compat: str | None, force: bool, as_json: bool, quiet: bool) -> None:
+    """Export the conformance cases as plain HDF5.
+
+    Each file has the inputs and attributes at its root, and the results in /expected/forward and /expected/grad.
+    """
+    from opcli.checks.conformance import export
+
+    written = export([ops.find(name)[0]] if name else list(ops.operators()), Path(folder), bool(compat), force)
+    if as_json:
+        print_json(written)
+    elif not quiet:
+        show(["Operator", ">Cases", "Folder"], [[op, len(paths), paths[0].parent] for op, paths in written.items()])

@@ -19,7 +19,7 @@ from opcli.engine.inputs import Input
 from opcli.engine.overlap import Background, ahead
 from opcli.engine.plan import Plan
 from opcli.engine.ranges import refuse
-from opcli.host import Array
+from opcli.host import Array, buffers
 from opcli.kernels import Fault
 from opcli.ops.declare import Role
 from opcli.ops.job import Block
@@ -128,7 +128,7 @@ class Execution:
             block.tensors[name] = self.sink.view(name, span.start, span.stop) if name in self.sink.layouts else None
             block.starts[name] = span.start
             if block[name] is None:
-                block.tensors[name] = (np.zeros if layout.zeroed else np.empty)((len(span), layout.width), layout.dtype)
+                block.tensors[name] = buffers.for_output((len(span), layout.width), layout.dtype, layout.zeroed)
                 loose += [name] if name in self.sink.layouts else []
         return loose
 

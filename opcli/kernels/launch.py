@@ -5,9 +5,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
-import numpy as np
-
-from opcli.host import Shape, threads
+from opcli.host import Shape, buffers, threads
 from opcli.host.clock import Clock
 from opcli.kernels import Fault
 
@@ -45,7 +43,7 @@ class Threads:
         faults: list[int] = []
 
         def private() -> list[Any]:
-            return [np.zeros(arg.shape, arg.dtype) if isinstance(arg, Scratch) else arg for arg in args]
+            return [buffers.zeros(arg.shape, arg.dtype) if isinstance(arg, Scratch) else arg for arg in args]
 
         def worker(ranges: Iterator[tuple[int, int]]) -> None:
             mine = private()

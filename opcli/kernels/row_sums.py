@@ -1,17 +1,16 @@
 """The gradient of a table: `sums[slot] += weight * x[i]` for each (slot, weight) of each row i."""
 
-import mmap
-
 import numpy as np
 
-from opcli.host import Array
+from opcli.host import Array, buffers
 from opcli.kernels.jit import kernel
 from opcli.kernels.launch import LEAST_TASK, Threads
-from opcli.kernels.simd import LANES, cast, fma, load, store
+from opcli.kernels.simd import LANES, cast, fma, load, load_whole, prefetch_vector, store, store_whole
 
 RUN = 64  # additions in the table's own type before they are folded into float64
 SAMPLE = 4096  # entries from which the owners' shares are estimated
-AHEAD = 4  # rows
+AHEAD = 6  # rows
+PREFETCHED = 256  # entries at the start of a row; the hardware follows on from there
 STEP = 1 << 28  # products between two looks at Ctrl-C
 
 
@@ -20,6 +19,7 @@ def _add(
     start: int,
     stop: int,
     bounds: Array,
+    order: Array,
     slots: Array,
     weights: Array,
     x: Array,
@@ -27,10 +27,18 @@ def _add(
     spill: Array,
     tally: Array,
 ) -> None:
-    rows, width = x.shape
+    """Over owners."""
+    width = x.shape[1]
+    whole = width - width % LANES
     for owner in range(start, stop):
         low, high = bounds[owner], bounds[owner + 1]
-        for i in range(rows):
+        for k in range(len(order)):
+            i, later = order[k], order[min(k + AHEAD, len(order) - 1)]
+            for j in range(0, slots.shape[1] + LANES - 1, LANES):
+                prefetch_vector(slots, later, j)
+                prefetch_vector(weights, later, j)
+            for c in range(0, min(width + LANES - 1, PREFETCHED), LANES):
+                prefetch_vector(x, later, c)
             for j in range(slots.shape[1]):
                 slot = slots[i, j]
                 if slot < low or slot >= high:
@@ -38,48 +46,51 @@ def _add(
                 weight, additions = weights[i, j], int(tally[slot, 1])
                 tally[slot, 0] += weight
                 tally[slot, 1] += 1
-                if additions % RUN:
+                if additions & (RUN - 1) == 0:  # also at first, since a fresh page that is read first faults twice
                     for c in range(0, width, LANES):
-                        store(sums, slot, c, fma(weight, load(x, i, c), load(sums, slot, c)))
+                        if additions:
+                            store(spill, slot, c, load(spill, slot, c) + cast(load(sums, slot, c), spill))
+                        store(sums, slot, c, load(x, i, c) * weight)
                     continue
-                for c in range(0, width, LANES):
-                    if additions:
-                        store(spill, slot, c, load(spill, slot, c) + cast(load(sums, slot, c), spill))
-                    store(sums, slot, c, load(x, i, c) * weight)
+                for c in range(0, whole, LANES):
+                    store_whole(sums, slot, c, fma(weight, load_whole(x, i, c), load_whole(sums, slot, c)))
+                if whole < width:
+                    store(sums, slot, whole, fma(weight, load(x, i, whole), load(sums, slot, whole)))
 
 
 class RowSums:
-    """Each row of the table has one owning thread, which adds in the order of the batch.
+    """Each row of the table has one owning thread, which adds in a fixed order.
 
-    So the bits depend neither on the threads nor on the blocks, and no addition needs an atomic.
+    So the bits do not depend on the threads, and no addition needs an atomic.
     """
 
     def __init__(self, cpu: Threads, rows: int, width: int, dtype: np.dtype) -> None:
         self.cpu = cpu
-        self.sums = np.zeros((rows, width), dtype)
-        self.tally = np.zeros((rows, 2))  # the sum of the weights, and their count
-        # Only the few busy rows are ever touched, and NumPy would back each with a 2 MB page.
-        pages = mmap.mmap(-1, 8 * rows * width + 1, mmap.MAP_PRIVATE)
-        self.spill = np.ndarray((rows, width), np.float64, pages)
+        self.sums = buffers.zeros((rows, width), dtype)
+        self.spill = buffers.zeros((rows, width), np.float64, seldom_touched=True)
+        self.tally = buffers.zeros((rows, 2), np.float64)  # the sum of the weights, and their count
 
-    def _owners(self, slots: Array) -> Array:
+    def _owners(self, slots: Array, rows: Array) -> Array:
         """Ranges of table rows with about equal work. A row that is seldom met costs a cache miss besides."""
-        owners = min(self.cpu.count, slots.size * self.sums[:1].nbytes // LEAST_TASK)
+        owners = min(self.cpu.count, len(rows) * slots.shape[1] * (self.sums[:1].nbytes + 256) // LEAST_TASK)
         inner: Array = np.empty(0, np.int64)
         if owners > 1:
-            sample = slots[:: max(slots.size // SAMPLE, 1)]
+            sample = slots[rows[:: max(len(rows) * slots.shape[1] // SAMPLE, 1)]]
             met, times = np.unique(sample[sample >= 0], return_counts=True)
             work = np.cumsum(times + (times == 1))
             inner = met[np.searchsorted(work, work[-1] * np.arange(1, owners) / owners)] if len(met) else inner
         return np.concatenate([[0], inner, [len(self.sums)]])
 
-    def add(self, slots: Array, weights: Array, x: Array) -> None:
-        """`slots` [N, L] holds rows of the table, or −1; `weights` is [N, L] and `x` [N, D]."""
+    def add(self, slots: Array, weights: Array, x: Array, keys: Array) -> None:
+        """`slots` [N, L] holds rows of the table, or −1; `weights` is [N, L] and `x` [N, D].
+
+        Rows are taken in the order of their `keys` [N], in [0, 2^31). Rows with like slots should have close keys.
+        """
+        order = np.sort(keys << 32 | np.arange(len(keys))) & 0xFFFFFFFF
         step = max(STEP * self.cpu.count // max(slots.shape[1] * x.shape[1], 1), 1)
         for at in range(0, len(x), step):
-            part = slice(at, at + step)
-            bounds = self._owners(slots[part])
-            args = bounds, slots[part], weights[part], x[part], self.sums, self.spill, self.tally
+            bounds = self._owners(slots, order[at : at + step])
+            args = bounds, order[at : at + step], slots, weights, x, self.sums, self.spill, self.tally
             self.cpu.run_between(_add, range(len(bounds)), *args)
 
     def finish(self) -> tuple[Array, Array]:

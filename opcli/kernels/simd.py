@@ -102,14 +102,68 @@ def store(typing: Any, array: Any, row: Any, column: Any, value: Any) -> Any:
 
 
 @intrinsic
-def prefetch(typing: Any, array: Any, row: Any, column: Any) -> Any:
-    """Start to fetch the cache line of `array[row, column]`. Any position is harmless, also one outside."""
+def load_whole(typing: Any, array: Any, row: Any, column: Any) -> Any:
+    """As `load`, without its test, for a vector that is known to lie inside the row."""
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        address = builder.bitcast(_address(context, builder, signature, args)[0], ir.IntType(8).as_pointer())
-        call(builder, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(3), I32(1))
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        address = builder.bitcast(_address(context, builder, signature, args)[0], llvm_type(array.dtype).as_pointer())
+        return builder.load(address, align=array.dtype.bitwidth // 8)
 
-    return types.void(array, types.int64, types.int64), emit
+    return (Vector(array.dtype)(array, types.int64, types.int64), emit) if _is_matrix(array) else None
+
+
+def _whole_store(past_cache: bool) -> Any:
+    def store_whole(typing: Any, array: Any, row: Any, column: Any, value: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+            vector = coerce(context, builder, args[3], value, array.dtype)
+            address = builder.bitcast(_address(context, builder, signature, args)[0], vector.type.as_pointer())
+            instruction = builder.store(vector, address, align=64 if past_cache else array.dtype.bitwidth // 8)
+            if past_cache:
+                instruction.set_metadata("nontemporal", builder.module.add_metadata([I32(1)]))
+
+        usable = _is_matrix(array) and array.mutable
+        return (types.void(array, types.int64, types.int64, value), emit) if usable else None
+
+    return intrinsic(store_whole)
+
+
+store_whole = _whole_store(False)
+# This needs an address that is a multiple of 64, and goes past the cache, so the line is not read first. It needs no
+# fence: the lock that a thread takes when it leaves its kernel drains such stores.
+stream = _whole_store(True)
+
+
+@intrinsic
+def until_aligned(typing: Any, array: Any, row: Any, column: Any) -> Any:
+    """The number of elements from `array[row, column]` to the next multiple of 64 bytes."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        address = builder.ptrtoint(_address(context, builder, signature, args)[0], I64)
+        return builder.udiv(builder.and_(builder.neg(address), I64(63)), I64(array.dtype.bitwidth // 8))
+
+    return types.int64(array, types.int64, types.int64), emit
+
+
+def _prefetcher(whole_vector: bool) -> Any:
+    def prefetch(typing: Any, array: Any, row: Any, column: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+            address = builder.bitcast(_address(context, builder, signature, args)[0], ir.IntType(8).as_pointer())
+            for offset in range(0, LANES * array.dtype.bitwidth // 8 if whole_vector else 1, 64):
+                call(
+                    builder,
+                    "llvm.prefetch.p0",
+                    ir.VoidType(),
+                    builder.gep(address, [I64(offset)]),
+                    *map(I32, (0, 3, 1)),
+                )
+
+        return types.void(array, types.int64, types.int64), emit
+
+    return intrinsic(prefetch)
+
+
+# These start to fetch `array[row, column]`, or the vector there. Any position is harmless, also one outside.
+prefetch, prefetch_vector = _prefetcher(False), _prefetcher(True)
 
 
 @intrinsic

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from opcli.errors import InputError
-from opcli.host import Array, memory
+from opcli.host import Array, buffers, memory
 from opcli.storage.sink import Layout, Sink
 from opcli.storage.source import RAGGED, ArraySource, Container, Source, require_scalar
 
@@ -50,7 +50,7 @@ class ArraySink(Sink):
         self._matrices: dict[str, Any] = {}
 
     def allocate(self, layout: Layout) -> Any:
-        return (np.zeros if layout.zeroed else np.empty)((layout.rows, layout.width), layout.dtype)
+        return buffers.for_output((layout.rows, layout.width), layout.dtype, layout.zeroed)
 
     def _matrix(self, name: str) -> Any:
         if name not in self._matrices:

@@ -8,13 +8,27 @@ import math
 
 import numpy as np
 
-from opcli.host import Array
+from opcli.host import Array, buffers
 from opcli.kernels.functions import exp_nonpositive, log1p_unit
 from opcli.kernels.jit import helper, kernel
 from opcli.kernels.launch import Scratch, Threads
 from opcli.kernels.row_index import locate, row_index
 from opcli.kernels.row_sums import RowSums
-from opcli.kernels.simd import LANES, any_of, cast, fma, lanes, load, prefetch, store, total, totals, where
+from opcli.kernels.simd import (
+    LANES,
+    any_of,
+    cast,
+    fma,
+    lanes,
+    load,
+    load_whole,
+    prefetch_vector,
+    store,
+    store_whole,
+    total,
+    totals,
+    where,
+)
 from opcli.ops.hierarchical_sigmoid import BY_CLASS, CLIP, DRIFT, tree
 from opcli.ops.job import Block, Pass, nothing
 
@@ -82,24 +96,31 @@ def custom_paths(
 @helper
 def scores(start: int, stop: int, x: Array, w: Array, bias: Array, slots: Array, z: Array, lengths: Array) -> None:
     """Unclipped z and the paths' lengths for a tile of rows, four nodes for each pass over a row of X."""
+    whole = x.shape[1] - x.shape[1] % LANES
     for i in range(start, stop):
         length, later = slots.shape[1], min(i + 2, len(x) - 1)
         while length and slots[i, length - 1] < 0:
             length -= 1
         lengths[i - start] = length
+        for c in range(0, x.shape[1], LANES):
+            prefetch_vector(x, i + 4, c)
         for j in range(0, length, 4):
             j1, j2, j3 = min(j + 1, length - 1), min(j + 2, length - 1), min(j + 3, length - 1)
             n0, n1, n2, n3 = slots[i, j], slots[i, j1], slots[i, j2], slots[i, j3]
             m0, m1, m2, m3 = slots[later, j], slots[later, j1], slots[later, j2], slots[later, j3]
             s0 = s1 = s2 = s3 = cast(0, x)
-            for c in range(0, x.shape[1], LANES):
-                prefetch(w, m0, c)
-                prefetch(w, m1, c)
-                prefetch(w, m2, c)
-                prefetch(w, m3, c)
-                features = load(x, i, c)
-                s0, s1 = fma(load(w, n0, c), features, s0), fma(load(w, n1, c), features, s1)
-                s2, s3 = fma(load(w, n2, c), features, s2), fma(load(w, n3, c), features, s3)
+            for c in range(0, whole, LANES):
+                prefetch_vector(w, m0, c)
+                prefetch_vector(w, m1, c)
+                prefetch_vector(w, m2, c)
+                prefetch_vector(w, m3, c)
+                features = load_whole(x, i, c)
+                s0, s1 = fma(load_whole(w, n0, c), features, s0), fma(load_whole(w, n1, c), features, s1)
+                s2, s3 = fma(load_whole(w, n2, c), features, s2), fma(load_whole(w, n3, c), features, s3)
+            if whole < x.shape[1]:
+                features = load(x, i, whole)
+                s0, s1 = fma(load(w, n0, whole), features, s0), fma(load(w, n1, whole), features, s1)
+                s2, s3 = fma(load(w, n2, whole), features, s2), fma(load(w, n3, whole), features, s3)
             z0, z1, z2, z3 = totals(s0, s1, s2, s3)
             if len(bias):
                 z0, z1, z2, z3 = z0 + bias[n0, 0], z1 + bias[n1, 0], z2 + bias[n2, 0], z3 + bias[n3, 0]
@@ -179,13 +200,13 @@ def gradient(
                 s0 = s1 = s2 = s3 = cast(0, x)
                 for j in range(lengths[i - top]):
                     node, weight = slots[i, j], dz[i, j]
-                    s0, s1 = fma(weight, load(w, node, c), s0), fma(weight, load(w, node, c + LANES), s1)
-                    s2 = fma(weight, load(w, node, c + 2 * LANES), s2)
-                    s3 = fma(weight, load(w, node, c + 3 * LANES), s3)
-                store(dx, i, c, s0)
-                store(dx, i, c + LANES, s1)
-                store(dx, i, c + 2 * LANES, s2)
-                store(dx, i, c + 3 * LANES, s3)
+                    s0, s1 = fma(weight, load_whole(w, node, c), s0), fma(weight, load_whole(w, node, c + LANES), s1)
+                    s2 = fma(weight, load_whole(w, node, c + 2 * LANES), s2)
+                    s3 = fma(weight, load_whole(w, node, c + 3 * LANES), s3)
+                store_whole(dx, i, c, s0)
+                store_whole(dx, i, c + LANES, s1)
+                store_whole(dx, i, c + 2 * LANES, s2)
+                store_whole(dx, i, c + 3 * LANES, s3)
                 c += 4 * LANES
             while c < width:
                 s0 = cast(0, x)
@@ -203,7 +224,7 @@ class AlongPaths(Pass[Threads]):
 
     def paths(self, block: Block) -> tuple[Array, Array]:
         job, rows = self.job, len(block.rows)
-        paths = np.empty((rows, job["L"]), np.int64), np.empty((rows, job["L"]), np.int8)
+        paths = buffers.empty((rows, job["L"]), np.int64), buffers.empty((rows, job["L"]), np.int8)
         if names := tree(job):
             label = block["Label"] if names == BY_CLASS else nothing(np.int64)
             tables = block[names[0]], block[names[1]], job["R"]
@@ -232,10 +253,18 @@ class Gradient(AlongPaths):
 
     def __call__(self, block: Block) -> None:
         slots, bits = self.paths(block)
-        dz, stored = (np.empty(slots.shape, self.job.dtype), block.tensors.get("PreOut", nothing(self.job.dtype)))
+        dz, stored = (buffers.empty(slots.shape, self.job.dtype), block.tensors.get("PreOut", nothing(self.job.dtype)))
         args = *self.common(block, slots, bits), stored, block["Out@GRAD"], dz, block["X@GRAD"]
         self.on.run(gradient, len(block.rows), 2 * self.row_bytes, *args)
-        self.sums.add(slots, dz, block["X"])
+        self.sums.add(slots, dz, block["X"], self.keys(slots, bits))
+
+    def keys(self, slots: Array, bits: Array) -> Array:
+        """Each row's place among the leaves, from left to right. Neighbours share most of their path."""
+        if not tree(self.job):
+            return slots[:, 0] >> max(self.job["R"].bit_length() - 31, 0)
+        from_the_root = np.zeros((len(bits), 32), np.uint8)  # as trees are usually written; else this only costs time
+        from_the_root[:, 1 : 1 + bits.shape[1]] = bits[:, :31]
+        return np.packbits(from_the_root).view(">u4").astype(np.int64)
 
     def finish(self) -> dict[str, Array]:
         return dict(zip(("W@GRAD", "Bias@GRAD"), self.sums.finish(), strict=True))

@@ -15,10 +15,11 @@ from opcli.kernels.launch import Scratch, Threads
 from opcli.kernels.simd import LANES
 from opcli.ops.job import Block, Pass
 from opcli.ops.sequence_pool import POWERS
-from opcli.ops.sequence_pool.cpu_kernels import add, maximum, pick, place, route, spread
+from opcli.ops.sequence_pool.cpu_kernels import add, add_narrow, maximum, pick, place, route, spread
 
 PIECE = 1 << 17  # entries
 LONG = 8  # pieces
+TILE = 4096  # entries
 
 
 class Pieces(NamedTuple):
@@ -82,14 +83,14 @@ class Forward(Pass[Threads]):
     def _add(self, block: Block, cuts: list[int], piece: int, pieces: Pieces) -> None:
         x, offsets, out, attrs = block["X"], block.offsets, block["Out"], self.job.attrs
         power, sums = POWERS[attrs["pooltype"]], Scratch((1, max(x.shape[1], 2 * LANES)), np.float64)
-        rows = x, x.reshape(1, -1), block.rows.start
-        args = *rows, offsets[:-1], offsets[1:], LONG * piece, power, attrs["pad_value"], sums, out
-        self.on.run_between(add, cuts, *args)
+        kernel, flat = (add, ()) if x.shape[1] > LANES else (add_narrow, (x.reshape(1, -1),))
+        args = offsets[:-1], offsets[1:], LONG * piece, power, attrs["pad_value"], sums, out
+        self.on.run_between(kernel, cuts, x, block.rows.start, *args, *flat)
         if len(pieces.sequences) == 0:
             return
         partial = np.empty((len(pieces.begins), x.shape[1]))
-        args = *rows, pieces.begins, pieces.ends, piece, 0.0, 0.0, sums, partial
-        self.on.run(add, len(partial), x[:piece].nbytes, *args)
+        args = pieces.begins, pieces.ends, piece, 0.0, 0.0, sums, partial
+        self.on.run(kernel, len(partial), x[:piece].nbytes, x, block.rows.start, *args, *flat)
         for s, mine in pieces.each():
             self.carried = partial[mine].sum(0) + (self.carried if s == 0 and block.continued else 0)
             out[s] = self.carried / float(offsets[s + 1] - offsets[s]) ** power
@@ -122,7 +123,9 @@ class Gradient(Pass[Threads]):
         dx, pooltype = block["X@GRAD"], self.job.attrs["pooltype"]
         common, row_bytes = (block["Out@GRAD"], block.rows.start, block.offsets), dx.shape[1] * dx.itemsize
         if pooltype in POWERS:
-            self.on.run(spread, len(dx), row_bytes + 16, *common, POWERS[pooltype], dx)
+            rows = max(TILE // max(dx.shape[1], 1), 1)
+            tile = Scratch((1, rows * dx.shape[1] + LANES), dx.dtype)
+            self.on.run(spread, len(dx), row_bytes + 16, *common, POWERS[pooltype], rows, tile, dx.reshape(1, -1))
         elif pooltype == "MAX":
             self.on.run_between(route, cuts_by_rows(self.on, block, row_bytes), *common, block["MaxIndex"], dx)
         else:

@@ -11,7 +11,7 @@ import numpy as np
 
 from opcli.host import Array
 from opcli.kernels.jit import helper, kernel
-from opcli.kernels.simd import LANES, cast, load, prefetch, store, where
+from opcli.kernels.simd import LANES, cast, load, prefetch, prefetch_vector, store, stream, until_aligned, where
 
 BAND = 2048  # entries
 AHEAD = 2048  # entries
@@ -22,12 +22,56 @@ def divisor(length: int, power: float) -> float:
     return 1.0 if power == 0 else length if power == 1 else math.sqrt(length)
 
 
+@helper
+def divided(total: Array, count: float, out: Array) -> Array:
+    """Rounding to float32 hides the error of a reciprocal, which is much quicker."""
+    return total / count if out.itemsize == 8 else total * (1 / count)
+
+
+@kernel
+def add_narrow(
+    start: int,
+    stop: int,
+    x: Array,
+    first: int,
+    begins: Array,
+    ends: Array,
+    longest: int,
+    power: float,
+    pad: float,
+    sums: Array,
+    out: Array,
+    flat: Array,
+) -> None:
+    """As `add`, for rows that fit one vector. `flat` is `x` as one row."""
+    width = x.shape[1]
+    packed = LANES // width
+    for s in range(start, stop):
+        begin, end = begins[s] - first, ends[s] - first
+        if begin < 0 or end > len(x) or end - begin > longest:
+            continue
+        # Lanes past the width hold the rows that follow. Nothing looks at them, so they need no mask.
+        total, at = cast(0, sums), begin * width
+        if packed > 1 and end - begin > 4 * packed:  # add several rows side by side, then fold the copies
+            while at + packed * width <= end * width:
+                prefetch_vector(flat, 0, at + AHEAD)
+                total += cast(load(flat, 0, at), sums)
+                at += packed * width
+            store(sums, 0, 0, total)
+            for copy in range(1, packed):
+                total += load(sums, 0, copy * width)
+        while at < end * width:
+            prefetch_vector(flat, 0, at + AHEAD)
+            total += cast(load(flat, 0, at), sums)
+            at += width
+        store(out, s, 0, divided(total, divisor(end - begin, power), out) if end > begin else cast(pad, sums))
+
+
 @kernel
 def add(
     start: int,
     stop: int,
     x: Array,
-    flat: Array,
     first: int,
     begins: Array,
     ends: Array,
@@ -37,43 +81,28 @@ def add(
     sums: Array,
     out: Array,
 ) -> None:
-    """Sum, in float64, each sequence that lies in `x` and has at most `longest` rows. `flat` is `x` as one row."""
+    """Sum, in float64, each sequence that lies in `x` and has at most `longest` rows."""
     width = x.shape[1]
-    band, packed = max(BAND // width, 8), LANES // width
+    band = max(BAND // width, 8)
     for s in range(start, stop):
         begin, end = begins[s] - first, ends[s] - first
         if begin < 0 or end > len(x) or end - begin > longest:
             continue
-        if begin == end:
-            for c in range(0, width, LANES):
-                store(out, s, c, pad)
-            continue
-        count, top = divisor(end - begin, power), begin
-        if packed > 1 and end - begin > 4 * packed:
-            # Several narrow rows fit one vector. Add them side by side, then fold the copies.
-            total = cast(0, sums)
-            while top + packed < end:
-                prefetch(flat, 0, top * width + AHEAD)
-                total += cast(load(flat, 0, top * width), sums)
-                top += packed
-            store(sums, 0, 0, total)
-            for copy in range(1, packed):
-                total += load(sums, 0, copy * width)
-            store(sums, 0, 0, total)
-        ahead = top * width + AHEAD
-        while top < end:
+        count, top, ahead = divisor(end - begin, power), begin, begin * width + AHEAD
+        while True:
             bottom = min(top + band, end)
             for c in range(0, width, LANES):
                 total, step = load(sums, 0, c) if top > begin else cast(0, sums), min(width - c, LANES)
                 for row in range(top, bottom):
-                    prefetch(flat, 0, ahead)
-                    prefetch(flat, 0, ahead + (x.itemsize & 8))
+                    prefetch_vector(x, 0, ahead)
                     ahead += step
                     total += cast(load(x, row, c), sums)
                 if bottom < end:
                     store(sums, 0, c, total)
-                else:  # rounding to float32 hides the reciprocal's error
-                    store(out, s, c, total / count if out.itemsize == 8 else total * (1 / count))
+                else:
+                    store(out, s, c, divided(total, count, out) if end > begin else cast(pad, sums))
+            if bottom == end:
+                break
             top = bottom
 
 
@@ -113,8 +142,7 @@ def maximum(
                 elif is_head:
                     best = load(x, begin, c)
                 for row in range(top, bottom):
-                    prefetch(x, 0, ahead)
-                    prefetch(x, 0, ahead + (x.itemsize & 8))
+                    prefetch_vector(x, 0, ahead)
                     ahead += step
                     value = load(x, row, c)
                     better = ~(value <= best) & (best == best) if nan_wins else value > best
@@ -144,27 +172,42 @@ def pick(start: int, stop: int, x: Array, first: int, offsets: Array, last: bool
 
 
 @kernel
-def spread(start: int, stop: int, dy: Array, first: int, offsets: Array, power: float, dx: Array) -> None:
-    """Over rows of `dx`: each gets its sequence's gradient, scaled."""
-    s, above, width = 0, len(dy), dx.shape[1]
+def spread(
+    start: int, stop: int, dy: Array, first: int, offsets: Array, power: float, rows: int, tile: Array, flat: Array
+) -> None:
+    """Over rows of the gradient, `flat` as one row: each gets its sequence's `dy`, scaled.
+
+    `rows` of them at a time are laid out in `tile`, which has a vector to spare, and streamed from there.
+    """
+    s, above, width = 0, len(dy), dy.shape[1]
     while above - s > 1:
         middle = (s + above) >> 1
         if offsets[middle] - first <= start:
             s = middle
         else:
             above = middle
-    while start < stop:
-        end = min(offsets[s + 1] - first, stop)
-        scale = cast(1 / divisor(offsets[s + 1] - offsets[s], power), dx)
-        if width <= LANES:
-            slope = load(dy, s, 0) * scale
-            for row in range(start, end):
-                store(dx, row, 0, slope)
-        else:
-            for row in range(start, end):
-                for c in range(0, width, LANES):
-                    store(dx, row, c, load(dy, s, c) * scale)
-        start, s = end, s + 1
+    for top in range(start, stop, rows):
+        row, bottom = top, min(top + rows, stop)
+        while row < bottom:
+            end = min(offsets[s + 1] - first, bottom)
+            scale = cast(1 / divisor(offsets[s + 1] - offsets[s], power), dy)
+            for c in range(0, width, LANES):
+                if c and c + LANES > width:  # overlap the columns before, since spilling over would spoil a row
+                    c = width - LANES
+                slope, at = load(dy, s, c) * scale, (row - top) * width + c
+                while at < (end - top) * width:
+                    store(tile, 0, at, slope)
+                    at += width
+            row, s = end, s + (end == offsets[s + 1] - first)
+        base, count = top * width, (bottom - top) * width
+        at = min(until_aligned(flat, 0, base), count)
+        for k in range(at):
+            flat[0, base + k] = tile[0, k]
+        while at + LANES <= count:
+            stream(flat, 0, base + at, load(tile, 0, at))
+            at += LANES
+        for k in range(at, count):
+            flat[0, base + k] = tile[0, k]
 
 
 @kernel

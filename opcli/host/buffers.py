@@ -1,0 +1,82 @@
+"""Large arrays whose memory is used again once nothing refers to them.
+
+The system clears every fresh page, which costs more than most kernels here take to fill it. Idle memory is
+marked as free for the system to take back, is capped, and gives way to any request that it cannot serve.
+"""
+
+import contextlib
+import math
+import mmap
+import weakref
+from typing import Any
+
+import numpy as np
+
+from opcli.host import Array, Shape
+
+LEAST = 4 << 20  # bytes; malloc recycles smaller arrays by itself
+MOST_IDLE = 1 << 30  # bytes
+HUGE_PAGE = 2 << 20
+
+_idle: list[mmap.mmap] = []  # oldest first. Each list operation is atomic, so finalisers need no lock.
+
+
+def _advise(pages: mmap.mmap, advice: str) -> None:
+    with contextlib.suppress(AttributeError, OSError):
+        pages.madvise(getattr(mmap, advice))
+
+
+def _evict(size: int) -> None:
+    with contextlib.suppress(IndexError):
+        while size > 0:
+            size -= len(_idle.pop(0))
+
+
+def _give_back(pages: mmap.mmap) -> None:
+    if len(pages) <= MOST_IDLE:
+        _advise(pages, "MADV_FREE")
+        _idle.append(pages)
+        _evict(sum(map(len, _idle.copy())) - MOST_IDLE)
+
+
+def _take(size: int) -> mmap.mmap:
+    for pages in sorted(_idle.copy(), key=len):
+        if size <= len(pages) <= size * 1.25:
+            with contextlib.suppress(ValueError):  # another thread was quicker
+                _idle.remove(pages)
+                return pages
+    _evict(size)
+    return _fresh(size, huge=True)
+
+
+def _fresh(size: int, huge: bool) -> mmap.mmap:
+    try:
+        pages = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+    except OSError as error:
+        raise MemoryError(f"cannot allocate {size:,} bytes") from error
+    _advise(pages, "MADV_HUGEPAGE" if huge else "MADV_NOHUGEPAGE")
+    return pages
+
+
+def zeros(shape: Shape, dtype: Any, seldom_touched: bool = False) -> Array:
+    """Aligned to a cache line, which NumPy's are not. Only the pages that are touched take memory."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    if size >= LEAST:
+        return np.ndarray(shape, dtype, _fresh(size + -size % HUGE_PAGE, huge=not seldom_touched))
+    room = np.zeros(size + 64, np.uint8)
+    return np.ndarray(shape, dtype, room, -room.ctypes.data % 64)
+
+
+def empty(shape: Shape, dtype: Any) -> Array:
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    if size < LEAST:
+        return np.empty(shape, dtype)
+    pages = _take(size + -size % HUGE_PAGE)
+    array = np.ndarray(shape, dtype, pages)  # NumPy makes this array the base of every view of it
+    weakref.finalize(array, _give_back, pages).atexit = False
+    return array
+
+
+def for_output(shape: Shape, dtype: Any, zeroed: bool) -> Array:
+    """Fresh pages are zeros already, and those that no kernel touches cost nothing."""
+    return zeros(shape, dtype) if zeroed else empty(shape, dtype)

@@ -67,7 +67,7 @@ class Slopes(NamedTuple):
 def dense(results: Tensors, name: str, height: int) -> Array:
     if f"{name}@ROWS" not in results:
         return results[name]
-    full = np.zeros((height, *results[name].shape[1:]))
+    full = np.zeros((height, *results[name].shape[1:]), results[name].dtype)
     full[results[f"{name}@ROWS"]] = results[name]
     return full
 

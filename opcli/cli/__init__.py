@@ -14,7 +14,7 @@ import click
 from opcli.errors import InputError
 from opcli.version import VERSION
 
-COMMANDS = ("run", "grad-check", "compare", "inspect", "cases", "ops")
+COMMANDS = ("run", "grad-check", "bench", "compare", "inspect", "cases", "ops")
 DIFFERS, REFUSED, INTERRUPTED = 1, 2, 130
 
 

@@ -43,13 +43,15 @@ def say(*parts: object) -> None:
 
 
 def table(headers: Sequence[str], rows: Sequence[Sequence[object]]) -> "Table":
-    """A header that begins with > is set to the right, and never folded."""
+    """A column whose header begins with > or < is set to the right or the left, and never folded."""
     from rich.table import Table
 
     made = Table(box=None, pad_edge=False, header_style="bold", show_header=any(headers))
     for header in headers:
-        right = header.startswith(">")
-        made.add_column(text(header.lstrip(">")), justify="right" if right else "left", overflow="fold", no_wrap=right)
+        side, fixed = header[:1], header.startswith((">", "<"))
+        made.add_column(
+            text(header[fixed:]), justify="right" if side == ">" else "left", overflow="fold", no_wrap=fixed
+        )
     for row in rows:
         made.add_row(*map(text, row))
     return made

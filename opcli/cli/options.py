@@ -34,6 +34,9 @@ json_option: Callable[[Any], Any] = click.option("--json", "as_json", is_flag=Tr
 printing: Callable[[Any], Any] = together(
     json_option, click.option("-q", "--quiet", is_flag=True, help="Print no report and no progress bar.")
 )
+device_option: Callable[[Any], Any] = click.option(
+    "--device", type=click.Choice(["cpu", "gpu"]), default="cpu", show_default=True
+)
 compat_option: Callable[[Any], Any] = click.option(
     "--compat", type=click.Choice(["paddle"]), help="Give Paddle's results where Paddle is wrong."
 )
@@ -43,12 +46,7 @@ threads_option: Callable[[Any], Any] = click.option(
 memory_option: Callable[[Any], Any] = click.option(
     "--memory", type=parse_size, metavar="SIZE", help="The budget for blocks in flight, as 64M or 2G.  [default: 128M]"
 )
-machine: Callable[[Any], Any] = together(
-    click.option("--device", type=click.Choice(["cpu", "gpu"]), default="cpu", show_default=True),
-    threads_option,
-    memory_option,
-    compat_option,
-)
+machine: Callable[[Any], Any] = together(device_option, threads_option, memory_option, compat_option)
 binding: Callable[[Any], Any] = together(
     click.option(
         "-i",

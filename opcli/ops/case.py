@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -46,3 +46,13 @@ def normal(rng: Rng, *shape: int) -> Array:
 def zipf(rng: Rng, classes: int, *shape: int) -> Array:
     """Labels as frequent as the words of a text."""
     return ((classes + 1.0) ** rng.random(shape)).astype(np.int64) - 1
+
+
+class Peer(NamedTuple):
+    """Another library's way to an operator's main output, and to its gradients in the order of the inputs.
+
+    Building one is not timed. A PyTorch peer leaves `gradient` to autograd.
+    """
+
+    forward: Callable[[], Any]
+    gradient: Callable[[], list[Any]] | None = None

@@ -7,7 +7,7 @@ from opcli.ops.case import Attrs, Tensors
 from opcli.ops.formulas import row_sparse
 
 
-def _paths(t: Tensors, attrs: Attrs) -> tuple[Array, Array]:
+def paths(t: Tensors, attrs: Attrs) -> tuple[Array, Array]:
     if "PathTable" in t:
         return t["PathTable"], t["PathCode"]
     if "ClassPathTable" in t:
@@ -23,7 +23,7 @@ def _paths(t: Tensors, attrs: Attrs) -> tuple[Array, Array]:
 
 def _steps(t: Tensors, attrs: Attrs) -> tuple[Array, Array, Array, Array, Array]:
     """The mask [N, L] of the steps that exist; and for each of them its row, node, sign and unclipped z."""
-    nodes, bits = _paths(t, attrs)
+    nodes, bits = paths(t, attrs)
     live = nodes >= 0
     row, node = np.nonzero(live)[0], nodes[live]
     z = (t["W"][node] * t["X"][row]).sum(1) + (t["Bias"][node, 0] if "Bias" in t else 0)

@@ -1,0 +1,178 @@
+"""`opcli bench`."""
+
+import statistics
+import sys
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from opcli import ops
+from opcli.cli import DIFFERS, complain, options
+from opcli.cli.console import bar, console, duration, print_json, progress_bar, say, show, strict, text
+from opcli.errors import InputError
+
+if TYPE_CHECKING:
+    from opcli.bench.measure import Row
+    from opcli.bench.subjects import Subject
+
+SIZES = sorted({size for op in ops.operators() for workload in op.module("bench").WORKLOADS for size in workload.sizes})
+SIMULATED_SIZE = 6
+MARKS = {"faster": "green", "slower": "red", "within noise": "dim"}
+
+
+def counts(given: str) -> list[int]:
+    values = [int(part) for part in given.split(",")]
+    if min(values) < 1:
+        raise ValueError("each must be at least 1")
+    return values
+
+
+def _rate(value: float | None) -> str:
+    steps = ((1e9, "G"), (1e6, "M"), (1e3, "k"), (1, ""))
+    return next((f"{value / size:.3g}{unit}" for size, unit in steps if value and value >= size * 0.9995), "")
+
+
+def _cells(row: "Row", against: tuple[str, ...], columns: set[str]) -> list[object]:
+    if not row.timing:
+        return [text("WRONG", "bold red")]
+    share = row.bandwidth_share
+    cells: list[object] = [
+        f"{row.timing.seconds * 1e3:.{2 if row.timing.seconds >= 1e-3 else 3}f}",
+        f"{row.timing.spread:.0%}",
+    ]
+    cells += [_rate(row.rows_per_second), "" if row.gb_per_second is None else f"{row.gb_per_second:.1f}"]
+    cells += ["" if share is None else text(f"{share:4.0%} {bar(share, 8)}", "cyan")]
+    cells += [f"{(row.transfer_seconds or 0) * 1e3:.1f}"] * ("transfer" in columns)
+    for peer in map(row.peers.get, against):
+        cells.append("none" if not peer else f"{peer.speedup:.2f}×" if peer.speedup else text("differs", "red"))
+    return cells + [text(row.baseline or "new", MARKS.get(row.baseline or "", "dim"))] * ("baseline" in columns)
+
+
+def _show(title: str, data: dict[str, Any], rows: list["Row"], against: tuple[str, ...], has_baseline: bool) -> None:
+    from opcli.bench.records import labels
+
+    say(text(title, "bold"))
+    for threads, limit in data["bandwidth"].items():
+        if limit:
+            who = f"{threads} thread{'s' * (threads > 1)}" if data["device"] == "cpu" else "the card"
+            say(f"memory, with {who}: reads {limit.read:.0f} GB/s, writes {limit.write:.0f} GB/s")
+    columns = {"baseline"} if has_baseline else set()
+    columns |= {"transfer"} if any(row.transfer_seconds for row in rows) else set()
+    lines: list[list[object]] = []
+    for number, (row, label) in enumerate(zip(rows, labels(rows), strict=True)):
+        if number == 0 or row.operator != rows[number - 1].operator:
+            lines.append([text(row.operator, "bold")])
+        lines.append([f"  {label}", *_cells(row, against, columns)])
+    headers = ["", ">ms", ">±", ">Rows/s", ">GB/s", "<Of bandwidth", *[">Copy ms"] * ("transfer" in columns)]
+    show([*headers, *(f">{name}" for name in against), *["Baseline"] * has_baseline], lines)
+    console().print()
+    for name in against:
+        if speedups := [speedup for row in rows if name in row.peers and (speedup := row.peers[name].speedup)]:
+            say(
+                f"Against {name}: {statistics.geometric_mean(speedups):.2f}× in the geometric mean, {min(speedups):.2f}× at worst"
+            )
+    compiling = duration(sum(row.compile_seconds for row in rows))
+    say(text(f"Medians, ± the interquartile range. Compiling or loading took {compiling} more.", "dim"))
+
+
+def _subjects(names: list[str], source: str | None, given: dict[str, Any], cap: int | None) -> Iterator["Subject"]:
+    from opcli.bench import subjects
+
+    requests = [options.request_from(name, dict(given)) for name in names]
+    sizes = {size: given[size] for size in SIZES if given[size]}
+    if source or given["bindings"]:
+        if sizes or given["workload"] or given["dtype"] or len(names) > 1:
+            raise click.UsageError("a file needs OP, and brings its own sizes and type")
+        yield subjects.from_file(requests[0], source)
+        return
+    known = [workload for request in requests for workload in subjects.workloads(request.operator)]
+    for name in set(given["workload"]) - {workload.name for workload in known}:
+        raise InputError(f"there is no workload {name!r}. There are: {', '.join(dict.fromkeys(w.name for w in known))}")
+    for size in sizes.keys() - {size for workload in known for size in workload.sizes}:
+        raise InputError(f"{names[0]} has no size --{size}. It has --{', --'.join(known[0].sizes)}")
+    for request in requests:
+        yield from subjects.generated(request, given["workload"], sizes, given["dtype"] or "float32", cap)
+
+
+@click.command("bench", cls=options.OperatorCommand)
+@click.argument("operator", metavar="[OP", required=False)
+@click.argument("source", metavar="[INPUT]]", required=False)
+@click.option("--against", type=click.Choice(["torch", "numpy"]), multiple=True, help="Time a peer in the same run.")
+@click.option("--grad/--forward", "only_grad", default=None, help="Only this direction.  [default: both]")
+@click.option("--workload", multiple=True, metavar="NAME", help="Only this one, such as wide, narrow or skewed.")
+@options.together(
+    *(click.option(f"--{size}", type=counts, metavar="N,...", help="A size, or a sweep.") for size in SIZES)
+)
+@click.option("--dtype", type=click.Choice(["float32", "float64"]), help="[default: float32]")
+@click.option("--threads", "sweep", type=counts, metavar="N,...", help="A count, or a sweep.  [default: every core]")
+@click.option("--seconds", type=click.FloatRange(0), default=0.6, metavar="X", help="For each row.  [default: 0.6]")
+@click.option("--baseline", metavar="OLD.json", help="Mark each row faster, slower or within noise.")
+@click.option("--csv", "csv_to", is_flag=False, flag_value="-", metavar="[FILE]", help="Write CSV, or print it alone.")
+@click.option("--plot", metavar="FILE", help="Draw a chart, as .png, .svg or .pdf.")
+@options.binding
+@options.device_option
+@options.compat_option
+@options.printing
+def command(operator: str | None, source: str | None, against: tuple[str, ...], **given: Any) -> None:
+    """Time operators, after checking their results.
+
+    Without OP it runs the standard suite. With INPUT it times that file's tensors, held in memory.
+    """
+    from opcli.bench import machine, peers, records
+    from opcli.bench.measure import measure
+    from opcli.bench.rigs import open_rig
+    from opcli.host.threads import usable_cores
+    from opcli.storage.atomic import write_bytes
+    from opcli.storage.output import check_report
+
+    if given["as_json"] and given["csv_to"] == "-":
+        raise click.UsageError("--json and --csv cannot both be printed: give --csv a FILE")
+    rig, against = open_rig(given["device"]), tuple(dict.fromkeys(against))
+    if rig.simulated and (against or given["baseline"]):
+        raise InputError("the simulator's times say nothing about a GPU, so they are compared with nothing")
+    for peer in against:
+        peers.require(peer, given["device"])
+    for path in {given["csv_to"], given["plot"]} - {None, "-"}:
+        check_report(Path(path))
+    if given["plot"]:
+        records.check_plot(Path(given["plot"]))
+    baseline = records.load_baseline(given["baseline"], given["device"]) if given["baseline"] else {}
+    only_grad = True if operator and ops.find(operator)[1] else given["only_grad"]
+    chosen = [op for op in ops.operators() if op.has_module(rig.module) and (op.differentiated or not only_grad)]
+    names = [options.request_from(operator, {"grad": only_grad}).name] if operator else [op.name for op in chosen]
+    limits = {threads: rig.bandwidth(threads) for threads in given["sweep"] or [usable_cores()]}
+    rows: list[Row] = []
+    with progress_bar("bench", len(names), not given["quiet"]) as progress:
+        for subject in _subjects(names, source, given, SIMULATED_SIZE if rig.simulated else None):
+            progress(names.index(subject.operator.name))
+            directions = (
+                (False, True)[: 1 + bool(subject.operator.differentiated)] if only_grad is None else [only_grad]
+            )
+            request = options.request_from(subject.operator.name, dict(given))
+            for grad in directions:
+                for threads, limit in limits.items():
+                    each = replace(request, grad=grad, threads=threads)
+                    rows.append(measure(rig, each, subject, against, limit, given["seconds"]))
+                    records.mark(rows[-1], baseline)
+    host = machine.describe([*against, *["numba-cuda"] * (given["device"] == "gpu")])
+    data = {"device": rig.name, "simulated": rig.simulated, "machine": host, "bandwidth": limits, "rows": rows}
+    title = f"opcli on {host['cpu']}, {host['cores']} cores" if given["device"] == "cpu" else f"opcli on {rig.name}"
+    title += ": these are not a GPU's times" * rig.simulated
+    if given["csv_to"] == "-":
+        click.echo(records.as_csv(strict(data)), nl=False)
+    elif given["as_json"]:
+        print_json(data)
+    elif not given["quiet"]:
+        _show(title, data, rows, against, bool(given["baseline"]))
+    if given["csv_to"] not in (None, "-"):
+        write_bytes(Path(given["csv_to"]), records.as_csv(strict(data)).encode(errors="replace"))
+    if given["plot"]:
+        write_bytes(Path(given["plot"]), records.chart(rows, title, Path(given["plot"]).suffix[1:].lower()))
+    for row in rows:
+        for who, problem in {"the reference": row.problem, **{n: p.problem for n, p in row.peers.items()}}.items():
+            if problem:
+                complain(f"{row.operator}, {row.workload}, {row.direction} differs from {who}. {problem}")
+    sys.exit(DIFFERS if any(row.problem or any(p.problem for p in row.peers.values()) for row in rows) else 0)

@@ -1,0 +1,35 @@
+"""Workloads and peers of cross-entropy."""
+
+from typing import Any
+
+import numpy as np
+
+from opcli.host import Array
+from opcli.ops.case import Attrs, Peer, Rng, Tensors, Workload
+
+
+def probabilities(rng: Rng, rows: int, classes: int) -> tuple[Tensors, Attrs]:
+    x = rng.random((rows, classes), np.float32) + np.float32(0.05)
+    x /= x.sum(1, keepdims=True)
+    return {"X": x, "Label": rng.integers(0, classes, (rows, 1))}, {}
+
+
+WORKLOADS = (
+    Workload("wide", probabilities, {"rows": 60_000, "classes": 1000}),
+    Workload("narrow", probabilities, {"rows": 3_000_000, "classes": 10}),
+)
+
+
+def with_numpy(t: Tensors, attrs: Attrs) -> Peer:
+    x, at = t["X"], (np.arange(len(t["X"]))[:, None], t["Label"])
+
+    def gradient() -> list[Array]:
+        dx = np.zeros(x.shape, x.dtype)
+        dx[at] = -t["Y@GRAD"] / x[at]
+        return [dx]
+
+    return Peer(lambda: -np.log(x[at]), gradient)
+
+
+def with_torch(torch: Any, t: dict[str, Any], attrs: Attrs) -> Peer:
+    return Peer(lambda: -torch.log(torch.gather(t["X"], 1, t["Label"])))

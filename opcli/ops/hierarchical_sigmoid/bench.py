@@ -1,0 +1,60 @@
+"""Workloads and peers of hierarchical-sigmoid. The peers get their paths ready-made, which favours them."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from opcli.host import Array
+from opcli.ops.case import Attrs, Peer, Rng, Tensors, Workload, normal, zipf
+from opcli.ops.hierarchical_sigmoid.reference import paths
+
+
+def model(skewed: bool) -> Callable[..., tuple[Tensors, Attrs]]:
+    def build(rng: Rng, rows: int, width: int, classes: int) -> tuple[Tensors, Attrs]:
+        tensors = {
+            "X": normal(rng, rows, width),
+            "W": normal(rng, classes - 1, width) * np.float32(width**-0.5),
+            "Bias": normal(rng, classes - 1, 1),
+            "Label": zipf(rng, classes, rows, 1) if skewed else rng.integers(0, classes, (rows, 1)),
+        }
+        return tensors, {"num_classes": classes}
+
+    return build
+
+
+WORKLOADS = (
+    Workload("wide", model(False), {"rows": 8000, "width": 512, "classes": 30_000}),
+    Workload("narrow", model(False), {"rows": 200_000, "width": 10, "classes": 5000}),
+    Workload("skewed", model(True), {"rows": 40_000, "width": 100, "classes": 200_000}),
+)
+
+
+def _steps(t: Tensors, attrs: Attrs, dtype: Any) -> tuple[Array, Array, Array]:
+    """For each step [N, L]: a row of W, 1 if it exists, and the sign that z takes in its loss."""
+    nodes, bits = paths(t, attrs)
+    return nodes.clip(0), (nodes >= 0).astype(dtype), np.where(bits == 1, -1, 1).astype(dtype)
+
+
+def with_numpy(t: Tensors, attrs: Attrs) -> Peer:
+    x, w = t["X"], t["W"]
+    nodes, live, sign = _steps(t, attrs, x.dtype)
+
+    def forward() -> Array:
+        z = (w[nodes] @ x[:, :, None])[:, :, 0] + (t["Bias"][nodes, 0] if "Bias" in t else 0)
+        return (np.logaddexp(0, sign * z.clip(-40, 40)) * live).sum(1, keepdims=True)
+
+    return Peer(forward)  # NumPy has no quick way to add rows into a table, so its gradient would be no peer
+
+
+def with_torch(torch: Any, t: dict[str, Any], attrs: Attrs) -> Peer:
+    x, functional = t["X"], torch.nn.functional
+    indices = {name: value.cpu().numpy() for name, value in t.items() if not value.is_floating_point()}
+    nodes, live, sign = (torch.as_tensor(a, device=x.device) for a in _steps(indices, attrs, f"f{x.element_size()}"))
+
+    def forward() -> Any:
+        z = torch.einsum("nld,nd->nl", functional.embedding(nodes, t["W"]), x)
+        z = z + functional.embedding(nodes, t["Bias"])[:, :, 0] if "Bias" in t else z
+        return (functional.softplus(sign * z.clip(-40, 40)) * live).sum(1, keepdim=True)
+
+    return Peer(forward)

@@ -59,9 +59,10 @@ def _stop(number: int, frame: FrameType | None) -> None:
         os._exit(INTERRUPTED)
 
 
-def _run() -> int:
+def invoke(args: list[str]) -> int:
+    """Run a command, and return its exit status."""
     try:
-        opcli(prog_name="opcli")
+        opcli(args, prog_name="opcli")
     except SystemExit as ending:
         return int(ending.code or 0)
     except Exception as error:
@@ -84,7 +85,7 @@ def main() -> None:
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     gc.set_threshold(200_000)  # importing Numba makes many objects and no garbage
     sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
-    status = _run()
+    status = invoke(sys.argv[1:])
     # Taking Numba's objects apart one by one would add a quarter to the time of a small run.
     atexit._run_exitfuncs()
     with contextlib.suppress(OSError):

@@ -71,9 +71,8 @@ def _show(title: str, data: dict[str, Any], rows: list["Row"], against: tuple[st
     console().print()
     for name in against:
         if speedups := [speedup for row in rows if name in row.peers and (speedup := row.peers[name].speedup)]:
-            say(
-                f"Against {name}: {statistics.geometric_mean(speedups):.2f}× in the geometric mean, {min(speedups):.2f}× at worst"
-            )
+            mean, worst = statistics.geometric_mean(speedups), min(speedups)
+            say(f"Against {name}: {mean:.2f}× in the geometric mean, {worst:.2f}× at worst")
     compiling = duration(sum(row.compile_seconds for row in rows))
     say(text(f"Medians, ± the interquartile range. Compiling or loading took {compiling} more.", "dim"))
 

@@ -21,6 +21,8 @@ class Device:
     """The module of an operator's folder that holds its kernels for this device."""
     lag = 0
     """How many blocks may be started before the oldest is waited for."""
+    budget = 0
+    """For the blocks of arrays in host memory, if they have to be copied."""
     launcher: Any
 
     def __init__(self, clock: Clock) -> None:
@@ -44,16 +46,16 @@ class Device:
         """Surrounds a run."""
         return nullcontext()
 
-    def hold(self, table: Array, label: str) -> Any:
+    def hold(self, table: Array) -> Any:
         """A table, where the kernels can use it."""
         return table
 
-    def start(self, kernels: Pass[Any], block: Block, outputs: list[str]) -> Callable[[], None]:
-        """Begin a block. The call that is returned waits for its outputs, or raises `Fault`."""
+    def start(self, kernels: Pass[Any], block: Block, outputs: Mapping[str, bool]) -> Callable[[], None]:
+        """Begin a block, whose `outputs` say if they start as zeros. The result waits for them, or raises `Fault`."""
         raise NotImplementedError
 
     def finish(self, kernels: Pass[Any]) -> dict[str, Any]:
-        return kernels.finish()
+        raise NotImplementedError
 
     def fetch(self, array: Any) -> Array:
         """An array of this device or of the host, on the host."""

@@ -1,6 +1,6 @@
 """The CPU: kernels work on the engine's own arrays, on the thread pool."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -18,9 +18,13 @@ class Cpu(Device):
         super().__init__(clock)
         self.launcher = Threads(threads, clock)
 
-    def start(self, kernels: Pass[Any], block: Block, outputs: list[str]) -> Callable[[], None]:
+    def start(self, kernels: Pass[Any], block: Block, outputs: Mapping[str, bool]) -> Callable[[], None]:
         def run() -> None:
             with np.errstate(all="ignore"):
                 kernels(block)
 
         return run
+
+    def finish(self, kernels: Pass[Any]) -> dict[str, Any]:
+        with np.errstate(all="ignore"):
+            return kernels.finish()

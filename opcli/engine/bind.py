@@ -24,7 +24,8 @@ class Binding:
         self.left_out = set(map(self._left_out, request.ignore)) - self.explicit.keys()
         self.members = self._members()
         self.used: set[Member] = set()
-        self._check_left_behind()
+        for name, member in self.explicit.items():
+            check_beside(member, name, self.absent())
 
     def _declared(self) -> str:
         names = [f"{tensor.name}, {tensor.name}@LOD0" if tensor.lod else tensor.name for tensor in self._known]
@@ -102,11 +103,10 @@ class Binding:
             members.setdefault(operator.inputs[0].name, Member(self.main, self.main.names()[0]))
         return members
 
-    def _check_left_behind(self) -> None:
-        absent = [tensor.name for tensor in self.request.operator.inputs if tensor.optional]
-        absent = [name for name in absent if name not in self.members and name not in self.left_out]
-        for bound, member in self.explicit.items():
-            check_beside(member, bound, absent)
+    def absent(self) -> list[str]:
+        """The optional inputs that are neither there nor left out on purpose."""
+        optional = [tensor.name for tensor in self.request.operator.inputs if tensor.optional]
+        return [name for name in optional if name not in self.members and name not in self.left_out]
 
     def missing(self, tensor: Tensor) -> InputError:
         where = " or ".join(container.label for container in self.containers if container.label)

@@ -48,9 +48,9 @@ class Execution:
         if plan.job.recomputed:
             self._recompute(plan.job.recomputed)
         with clock.phase("read"):
-            self.tables = tables.load(plan, device)
+            self.tables = tables.load(plan)
         with clock.phase("kernel"):
-            self.held = {name: device.hold(table, name) for name, table in self.tables.items()}
+            self.held = {name: device.hold(table) for name, table in self.tables.items()}
             self.kernels = device.kernels(plan.job)
         self._stream()
         with clock.phase("read"):
@@ -96,14 +96,15 @@ class Execution:
         cut = blocks.cut(self.plan)
         with self.clock.phase("read"):
             first = list(islice(cut, 2))
-        overlap = len(first) > 1 and self.plan.request.thread_count > 1
+        overlap = len(first) > 1 and self.plan.request.thread_count > 1 and not self.sink.on_device
+        zeroed = {name: layout.zeroed for name, layout in self.layouts.items()}
         started: deque[tuple[Block, list[str], Callable[[], None]]] = deque()
         with Background(overlap) as reader, Background(overlap) as self.writer:
             for block in self._timed(ahead(map(self._read, chain(_drain(first), cut)), reader)):
                 with self.clock.phase("kernel"):
                     loose = self._add_outputs(block)
                     block.tensors |= self.held
-                    started.append((block, loose, self.device.start(self.kernels, block, list(self.layouts))))
+                    started.append((block, loose, self.device.start(self.kernels, block, zeroed)))
                 del block
                 while len(started) > self.device.lag:
                     self._settle(*started.popleft())

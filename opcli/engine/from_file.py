@@ -38,8 +38,8 @@ def default_name(request: Request, location: Location) -> str:
     return ".".join(parts) + (".npz" if path.suffix.lower() == ".npz" else ".h5")
 
 
-def plan_for(request: Request, location: Location | None, files: Files) -> Plan:
-    return make_plan(Binding(request, files.container(location, shared=False) if location else None, files))
+def plan_for(request: Request, location: Location | None, files: Files, clock: Clock | None = None) -> Plan:
+    return make_plan(Binding(request, files.container(location, shared=False) if location else None, files), clock)
 
 
 def _stamp(plan: Plan, location: Location | None) -> str:
@@ -87,7 +87,7 @@ def run_task(request: Request, task: Task, files: Files, progress: Progress | No
     report.threads, report.compat = request.thread_count, request.compat
     loss = "" if request.grad else request.operator.loss
     with clock.phase("read"):
-        plan = plan_for(request, task.input, files)
+        plan = plan_for(request, task.input, files, clock)
         stamp = _stamp(plan, task.input)
     if path:
         with clock.phase("write"):
@@ -100,7 +100,7 @@ def run_task(request: Request, task: Task, files: Files, progress: Progress | No
     device = open_device(request.device, report.threads, clock)
     with device.guard():
         with clock.phase("read"):
-            tables.narrow(plan, device)
+            tables.narrow(plan)
         layouts = plan.layouts()
         writing = output.writing(path, layouts, _record(plan, stamp)) if path else contextlib.nullcontext(Sink({}))
         with clock.phase("write"), writing as sink:

@@ -1,6 +1,7 @@
 """From arrays to arrays."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from opcli.devices import Device, open_device
@@ -23,13 +24,15 @@ def prepare(request: Request, tensors: Mapping[str, Any], device: Device | None 
         raise InputError(f"the tensors must be a mapping from names to arrays, not {type(tensors).__name__}")
     device = device or open_device(request.device, request.thread_count, Clock())
     arrays, sink_type = device.adopt(tensors)
+    if request.memory == BUDGET and device.budget and not sink_type.on_device:
+        request = replace(request, memory=device.budget)
     files = Files()
     with device.guard():
-        plan = make_plan(Binding(request, Arrays(arrays), files))
+        plan = make_plan(Binding(request, Arrays(arrays), files), device.clock)
 
     def evaluate() -> dict[str, Any]:
         with files, device.guard():
-            tables.narrow(plan, device)
+            tables.narrow(plan)
             sink = sink_type(plan.layouts())
             Execution(plan, device, sink).run()
             return sink.arrays()

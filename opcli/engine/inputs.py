@@ -45,11 +45,14 @@ class Input:
             return self.source.on_device[span.start : span.stop]
         return self.rows(span)
 
-    def whole(self) -> Any:
+    def whole(self, on_host: bool = False) -> Any:
+        everything = range(self.source.rows)
+        if self.source.on_device is not None:
+            return self.rows(everything) if on_host else self.resident(everything)
         if self.dtype not in self.source.converted:
             if not (self.source.in_memory and self.source.dtype == self.dtype):
                 memory.require(self.source.rows * self.row_bytes, f"{self.source.label}, which is held whole,")
-            whole = self.resident(range(self.source.rows))
+            whole = self.rows(everything)
             self.source.verify()
             self.source.converted[self.dtype] = whole
         return self.source.converted[self.dtype]

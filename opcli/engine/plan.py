@@ -4,8 +4,6 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
-import numpy as np
-
 from opcli.engine import attributes
 from opcli.engine.attributes import Setting
 from opcli.engine.bind import Binding
@@ -16,6 +14,7 @@ from opcli.engine.offsets import Offsets
 from opcli.engine.prefetch import open_shards
 from opcli.engine.request import Request
 from opcli.errors import InputError
+from opcli.host.clock import Clock
 from opcli.host.memory import format_size
 from opcli.ops.declare import GRAD, Kind, Role, Tensor
 from opcli.ops.job import Job
@@ -94,7 +93,7 @@ class Plan:
 def _choose(binding: Binding, job: Job) -> dict[str, Source]:
     """Open the inputs that the job uses, and refuse if one is missing."""
     request, operator = binding.request, job.operator
-    shards = open_shards(job, binding.files)
+    shards = open_shards(job, binding)
     job.present = {*binding.members, *shards}
     job.needed = {tensor.name for tensor in operator.reads(job.grad) if not tensor.optional}
     if request.grad_ones:
@@ -136,7 +135,7 @@ def check_written(source: Source) -> None:
         )
 
 
-def make_plan(binding: Binding) -> Plan:
+def make_plan(binding: Binding, clock: Clock | None = None) -> Plan:
     request, operator = binding.request, binding.request.operator
     settings = attributes.resolve(request, binding.containers)
     job = Job(
@@ -144,6 +143,7 @@ def make_plan(binding: Binding) -> Plan:
         request.grad,
         request.compat == "paddle",
         label=binding.main.label if binding.main else "",
+        clock=clock or Clock(),
         attrs={name: setting.value for name, setting in settings.items()},
         defaulted={name for name, setting in settings.items() if setting.origin == "default"},
     )
@@ -158,7 +158,7 @@ def make_plan(binding: Binding) -> Plan:
         plan.inputs[tensor.name] = Input(tensor, source, job.shapes[tensor.name], type_for(tensor, source.dtype, job))
         if tensor.lod:
             plan.lod = _lod(binding, job, tensor, source)
-    job.read = lambda name: np.asarray(plan.inputs[name].rows(range(plan.inputs[name].source.rows)))
+    job.read = lambda name: plan.inputs[name].whole(on_host=True)
     job.sparse = job.grad and bool(operator.sparse) and bool(job.attrs["is_sparse"])
     operator.plan(job)
     if request.grad_ones:

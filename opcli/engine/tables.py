@@ -28,27 +28,33 @@ def _distinct(rows: Array, height: int) -> Array:
     return rows[np.diff(rows, prepend=-1) > 0]
 
 
-def narrow(plan: Plan, device: Device) -> None:
+def _union(parts: list[Array], height: int) -> Array:
+    filled = [part for part in parts if len(part)]
+    return filled[0] if len(filled) == 1 else _distinct(np.concatenate(parts), height)
+
+
+def narrow(plan: Plan) -> None:
     """Find the rows in use, if the gradient is to be sparse or a table is remote or over the budget."""
     job, tables = plan.job, plan.read(Role.TABLE).values()
     large = any(t.source.remote or (t.source.nbytes > plan.request.memory and not t.source.in_memory) for t in tables)
     if job.operator.table_rows is None or not (job.sparse or large):
         return
     height = next(iter(tables)).shape[0]
-    whole = {name: device.fetch(given.whole()) for name, given in plan.read(Role.WHOLE).items()}
+    whole = {name: given.whole(on_host=True) for name, given in plan.read(Role.WHOLE).items()}
     indices = {name: given for name, given in plan.read(Role.ROW).items() if given.tensor.kind is not Kind.FLOAT}
-    found = [np.empty(0, np.int64)]
+    found, waiting = [np.empty(0, np.int64)], 0
     for block in blocks.cut(plan):
         block.tensors = whole | {name: given.rows(block.rows) for name, given in indices.items()}
         block.starts = dict.fromkeys(indices, block.rows.start)
         check_ranges(plan, replace(block, tensors={name: block[name] for name in indices}))
         found.append(_distinct(job.operator.table_rows(job, block), height))
-        if sum(map(len, found[1:])) > 2 * len(found[0]):
-            found = [_distinct(np.concatenate(found), height) if len(found[0]) else found[1]]
-    job.table_rows = _distinct(np.concatenate(found), height) if len(found) > 1 else found[0]
+        waiting += len(found[-1])
+        if waiting > 2 * len(found[0]):  # merging only when the list has doubled keeps the work near linear
+            found, waiting = [_union(found, height)], 0
+    job.table_rows = _union(found, height)
 
 
-def load(plan: Plan, device: Device) -> dict[str, Array]:
+def load(plan: Plan) -> dict[str, Array]:
     job = plan.job
     for tensor in plan.outputs:
         if tensor.role is Role.TABLE:

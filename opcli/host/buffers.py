@@ -15,6 +15,7 @@ import numpy as np
 from opcli.host import Array, Shape
 
 LEAST = 4 << 20  # bytes; malloc recycles smaller arrays by itself
+KEPT = 32 << 20  # bytes; up to this size malloc too keeps pages without telling the system
 MOST_IDLE = 1 << 30  # bytes
 HUGE_PAGE = 2 << 20
 
@@ -34,7 +35,8 @@ def _evict(size: int) -> None:
 
 def _give_back(pages: mmap.mmap) -> None:
     if len(pages) <= MOST_IDLE:
-        _advise(pages, "MADV_FREE")
+        if len(pages) > KEPT:
+            _advise(pages, "MADV_FREE")
         _idle.append(pages)
         _evict(sum(map(len, _idle.copy())) - MOST_IDLE)
 

@@ -93,6 +93,15 @@ class RowSums:
             args = bounds, order[at : at + step], slots, weights, x, self.sums, self.spill, self.tally
             self.cpu.run_between(_add, range(len(bounds)), *args)
 
+    def add_rows(self, slots: Array, rows: Array) -> None:
+        """Add float64 `rows` [S, D + 1], whose last column is the bias's, at `slots` [S]."""
+        if len(np.unique(slots)) < len(slots):
+            order = np.argsort(slots, kind="stable")
+            slots, starts = np.unique(slots[order], return_index=True)
+            rows = np.add.reduceat(rows[order], starts)
+        self.sums[slots] += rows[:, :-1]
+        self.tally[slots, 0] += rows[:, -1]
+
     def finish(self) -> tuple[Array, Array]:
         """The table's gradient, and its bias's."""
         busy = np.flatnonzero(self.tally[:, 1] > RUN)

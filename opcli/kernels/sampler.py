@@ -7,7 +7,7 @@ import numpy as np
 
 from opcli.host import Array, memory
 from opcli.kernels.functions import expm1_nonpositive, log, log1p, log1p_unit
-from opcli.kernels.jit import kernel
+from opcli.kernels.jit import helper, kernel
 from opcli.kernels.launch import Threads
 from opcli.kernels.simd import LANES, cast, load, store
 
@@ -85,3 +85,12 @@ def expected_counts(cpu: Threads, drawn: Draw, classes: Array, dtype: np.dtype) 
     args = classes.reshape(1, -1), len(drawn.classes), drawn.tries, drawn.log_range, q, log_q
     cpu.run(_expected_counts, -(-classes.size // LANES), 100 * LANES, *args)
     return q.reshape(classes.shape), log_q.reshape(classes.shape)
+
+
+@helper
+def is_label(classes: Array, labels: Array, i: int) -> Array:
+    """For a vector of classes, the mask of those among row i's labels."""
+    found = classes < 0
+    for t in range(labels.shape[1]):
+        found |= classes == labels[i, t]
+    return found

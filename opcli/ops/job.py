@@ -8,6 +8,7 @@ import numpy as np
 
 from opcli.errors import InputError, MissingAttribute
 from opcli.host import Array, DType, Shape
+from opcli.host.clock import Clock
 from opcli.ops.declare import Operator
 
 Launcher = TypeVar("Launcher")
@@ -62,6 +63,7 @@ class Job:
     scratch: int = 0
     """Bytes a row that the kernels need besides the tensors."""
     sparse: bool = False
+    clock: Clock = field(default_factory=Clock)
     table_rows: Array | None = None
     """The rows that the tables are cut down to, ascending, unless they are held whole."""
     _memo: dict[str, Any] = field(default_factory=dict)

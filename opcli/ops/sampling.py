@@ -2,7 +2,6 @@
 
 from typing import TYPE_CHECKING
 
-from opcli.host.clock import Clock
 from opcli.ops.declare import Attribute, Kind, Tensor
 from opcli.ops.job import Job
 
@@ -31,9 +30,9 @@ def plan_draw(job: Job) -> int:
     return samples
 
 
-def drawn(job: Job, clock: Clock) -> "Draw":
+def drawn(job: Job) -> "Draw":
     from opcli.kernels.launch import Threads
     from opcli.kernels.sampler import draw
 
     settings = job["K"], job.attrs["num_samples"], job.attrs["seed"], job.attrs["uniq"]
-    return job.once("draw", lambda: draw(Threads(1, clock), *settings))
+    return job.once("draw", lambda: draw(Threads(1, job.clock), *settings))

@@ -44,7 +44,7 @@ class ArraySink(Sink):
 
     def __init__(self, layouts: Mapping[str, Layout]) -> None:
         super().__init__(layouts)
-        if layouts:
+        if layouts and not self.on_device:
             largest = max(layouts, key=lambda name: layouts[name].nbytes)
             memory.require(sum(layout.nbytes for layout in layouts.values()), f"the result, with {largest},")
         self._matrices: dict[str, Any] = {}

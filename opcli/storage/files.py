@@ -1,13 +1,16 @@
 """Opens a file by what it holds, whatever its name, and finds the group that `FILE:/group` means."""
 
 import fnmatch
+import io
 import os
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 from opcli.errors import InputError
-from opcli.storage import paddle
+from opcli.storage import npy, paddle
+from opcli.storage.raw import LocalBytes
 from opcli.storage.source import Container, reading
 
 HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
@@ -41,12 +44,30 @@ def natural(name: str) -> list[str | int]:
     return [int(part) if at % 2 else part for at, part in enumerate(re.split(r"(\d+)", name))]
 
 
-def _is_hdf5(path: Path) -> bool:
+def is_hdf5(file: io.RawIOBase) -> bool:
     """The signature stands at 0, or after a user block of 512, 1024, ... bytes."""
-    with path.open("rb") as file:
-        size = os.fstat(file.fileno()).st_size
-        starts = [0, *(1 << power for power in range(9, size.bit_length()))]
-        return any(os.pread(file.fileno(), 8, start) == HDF5_SIGNATURE for start in starts)
+    for start in (0, *(1 << power for power in range(9, file.seek(0, os.SEEK_END).bit_length()))):
+        file.seek(start)
+        if file.read(8) == HDF5_SIGNATURE:
+            return True
+    return False
+
+
+def _open_as_found(file: io.RawIOBase, head: bytes, path: Path) -> Container | None:
+    label = str(path)
+    if head.startswith((b"PK\x03\x04", b"PK\x05\x06")):
+        return npy.Npz(path, label)
+    if head.startswith(b"\x93NUMPY"):
+        return npy.open_npy(file, LocalBytes(path), label, path.stem)
+    if is_hdf5(file):
+        from opcli.storage import hdf5
+
+        return hdf5.open_file(path, label)
+    if head[8:9] == b"{" and not any(head[5:8]):
+        from opcli.storage.safetensors import Safetensors
+
+        return Safetensors(path, label)
+    return paddle.open_variable(LocalBytes(path), label, path.stem) if paddle.looks_like(head) else None
 
 
 def open_file(path: Path) -> Container:
@@ -54,23 +75,10 @@ def open_file(path: Path) -> Container:
     if not os.path.isfile(path):
         problem = "is a folder" if os.path.isdir(path) else "is not a regular file" if os.path.exists(path) else None
         raise InputError(f"{label} {problem}" if problem else f"{label}: there is no such file")
-    with reading(label):
-        with path.open("rb") as file:
-            head = file.read(32)
-        if head.startswith((b"PK\x03\x04", b"PK\x05\x06", b"\x93NUMPY")):
-            from opcli.storage import npy
-
-            return npy.Npz(path, label) if head.startswith(b"PK") else npy.open_npy(path, label)
-        if _is_hdf5(path):
-            from opcli.storage import hdf5
-
-            return hdf5.open_file(path, label)
-        if head[8:9] == b"{" and not any(head[5:8]):
-            from opcli.storage.safetensors import Safetensors
-
-            return Safetensors(path, label)
-        if paddle.looks_like(head):
-            return paddle.open_variable(path, label)
+    with reading(label), path.open("rb", buffering=0) as file:
+        if container := _open_as_found(file, head := file.read(32), path):
+            container.path = path
+            return container
     formats = "damaged, or in another format than HDF5, NPZ, .npy, safetensors or a Paddle variable"
     kind = next((kind for magic, kind in FOREIGN.items() if head.startswith(magic)), formats)
     raise InputError(f"{label} is {kind if head else 'empty: it was cut short at 0 bytes'}")
@@ -80,13 +88,16 @@ class Files:
     """Open files, each opened once. One that is not `shared` stays open only until the next such one."""
 
     def __init__(self) -> None:
-        self._open: dict[Path, Container] = {}
+        self._open: dict[Path | str, Container] = {}
         self._passing: Path | None = None
 
     def __enter__(self) -> "Files":
         return self
 
     def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def close(self) -> None:
         for container in self._open.values():
             container.close()
         self._open.clear()
@@ -102,6 +113,11 @@ class Files:
         elif shared and path == self._passing:
             self._passing = None
         return self._open[path]
+
+    def remote(self, url: str, open_url: Callable[[str], Container]) -> Container:
+        if url not in self._open:
+            self._open[url] = open_url(url)
+        return self._open[url]
 
     def container(self, location: Location, shared: bool = True) -> Container:
         file = self.file(location.path, shared)

@@ -12,7 +12,7 @@ import numpy as np
 from opcli.errors import InputError, NotNumbers
 from opcli.storage import hdf5_links
 from opcli.storage.hdf5_datasets import open_dataset
-from opcli.storage.raw import Bytes
+from opcli.storage.remote_file import RemoteFile
 from opcli.storage.source import ArraySource, Container, Source, plain, reading, require_scalar
 
 MATLAB_TYPES = {"single": "f4", "double": "f8", "logical": "u1"} | {
@@ -33,9 +33,13 @@ def open_file(path: Path, label: str) -> "Group":
             raise
 
 
+def open_remote(file: RemoteFile, label: str) -> "Group":
+    return Group(h5py.File(file, "r", rdcc_nbytes=0), label, None, remote=file)
+
+
 class Group(Container):
     def __init__(
-        self, group: Any, label: str, path: Path | None, parent: "Group | None" = None, remote: Bytes | None = None
+        self, group: Any, label: str, path: Path | None, parent: "Group | None" = None, remote: RemoteFile | None = None
     ) -> None:
         super().__init__(label, path)
         self._group, self.parent, self._remote = group, parent, remote
@@ -92,6 +96,8 @@ class Group(Container):
             return plain(self._group.attrs[name])
 
     def _member(self, name: str) -> Any:
+        if self._remote and isinstance(self._group.get(name, getlink=True), h5py.ExternalLink):
+            raise InputError(f"{self.label_of(name)} is a link to another file, which a remote shard may not hold")
         try:
             return self._group[name]
         except (KeyError, RuntimeError):

@@ -15,7 +15,8 @@ from h5py import h5z
 
 from opcli.errors import InputError
 from opcli.host import Array, memory, threads
-from opcli.storage.raw import Bytes, LocalBytes, Raw
+from opcli.storage.raw import LocalBytes, Raw
+from opcli.storage.remote_file import RemoteFile
 from opcli.storage.source import WINDOW, Source, check_type, reading
 
 LARGEST_BAND = 128 << 20  # bytes
@@ -26,17 +27,17 @@ def _is_plain(dataset: Any) -> bool:
     return bool(dataset.id.get_type() == h5py.h5t.py_create(dataset.dtype, logical=True))
 
 
-def open_dataset(dataset: Any, label: str, reverse: bool, remote: Bytes | None) -> Source:
+def open_dataset(dataset: Any, label: str, reverse: bool, remote: RemoteFile | None) -> Source:
     """`reverse` gives the axes in the opposite order, as MATLAB shows them."""
     check_type(label, dataset.dtype)
     if remote and (dataset.is_virtual or dataset.external):
         raise InputError(f"{label} keeps its values in other files, which a remote shard may not")
     if dataset.chunks:
-        return Chunked(dataset, label, reverse)
+        return RemoteChunked(dataset, label, reverse, remote) if remote else Chunked(dataset, label, reverse)
     offset = dataset.id.get_offset() if dataset.id.get_storage_size() and not dataset.external else None
     if offset is None or not _is_plain(dataset):
         return Library(dataset, label, reverse)
-    data = remote or LocalBytes(Path(dataset.file.filename))
+    data = remote.data if remote else LocalBytes(Path(dataset.file.filename))
     return Raw(label, dataset.shape[:: -1 if reverse else 1], dataset.dtype, data, offset, reverse)
 
 
@@ -142,3 +143,27 @@ class Chunked(Library):
             return super().runs(rows)
         cuts = (np.flatnonzero((np.diff(bands) > 1) | (np.diff(window) > 0)) + 1).tolist()
         return list(zip([0, *cuts], [*cuts, len(rows)], strict=True)) if len(rows) else []
+
+
+class RemoteChunked(Chunked):
+    """h5py asks for one chunk at a time, so those that it will need are fetched together beforehand."""
+
+    remote = True
+
+    def __init__(self, dataset: Any, label: str, reverse: bool, file: RemoteFile) -> None:
+        super().__init__(dataset, label, reverse)
+        self._file = file
+
+    def take(self, rows: Array) -> Array:
+        taken, bands = np.empty((len(rows), *self.shape[1:]), self.dtype), np.unique(rows // self.band)
+        memory.require(self.band * self.row_bytes, f"one band of the chunks of {self.label}")
+        step = max(4 * WINDOW // max(self.band * self.row_bytes, 1), 1)
+        for at in range(0, len(bands), step):
+            starts = (bands[at : at + step] * self.band).tolist()
+            with reading(self.label):
+                corners = (corner for start in starts for corner in self.corners(start, start + 1))
+                chunks = [self.dataset.id.get_chunk_info_by_coord(corner) for corner in corners]
+            part = slice(*np.searchsorted(rows, [starts[0], starts[-1] + self.band]))
+            with self._file.prefetched([(chunk.byte_offset, chunk.size) for chunk in chunks if chunk.size]):
+                taken[part] = super().take(rows[part])
+        return taken

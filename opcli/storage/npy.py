@@ -15,7 +15,7 @@ from numpy.lib import format as npy_format
 
 from opcli.errors import InputError
 from opcli.host import Array, DType, Shape
-from opcli.storage.raw import LocalBytes, Raw
+from opcli.storage.raw import Bytes, LocalBytes, Raw
 from opcli.storage.source import WINDOW, ArraySource, Container, OneTensor, Source, reading, require_scalar
 
 SMALL = 1 << 20  # bytes; such a member is read, and its checksum verified, as soon as it is opened
@@ -35,10 +35,10 @@ def read_header(stream: IO[bytes]) -> Header:
     return Header(*fields, stream.tell())
 
 
-def open_npy(path: Path, label: str) -> Container:
-    with path.open("rb") as stream:
-        shape, fortran, dtype, length = read_header(stream)
-    return OneTensor(label, path, Raw(label, shape, dtype, LocalBytes(path), length, fortran))
+def open_npy(file: Any, data: Bytes, label: str, name: str) -> Container:
+    file.seek(0)
+    shape, fortran, dtype, length = read_header(file)
+    return OneTensor(label, name, Raw(label, shape, dtype, data, length, fortran))
 
 
 class Stored(Raw):

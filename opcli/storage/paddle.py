@@ -6,12 +6,11 @@ The description is a protobuf message: field 1 is the type, and the repeated fie
 """
 
 from collections.abc import Iterator
-from pathlib import Path
 
 import numpy as np
 
 from opcli.errors import InputError
-from opcli.storage.raw import LocalBytes, Raw
+from opcli.storage.raw import Bytes, Raw
 from opcli.storage.source import Container, OneTensor
 
 TYPES = {0: "?", 1: "<i2", 2: "<i4", 3: "<i8", 4: "<f2", 5: "<f4", 6: "<f8", 20: "u1", 21: "i1"}
@@ -42,8 +41,8 @@ def _describe(message: bytes) -> tuple[int, list[int]]:
     return values[0], values[1:]
 
 
-def open_variable(path: Path, label: str) -> Container:
-    data, position = LocalBytes(path), 0
+def open_variable(data: Bytes, label: str, name: str) -> Container:
+    position = 0
 
     def take(size: int) -> bytes:
         nonlocal position
@@ -76,4 +75,4 @@ def open_variable(path: Path, label: str) -> Container:
             "were saved together. Save each to its own file"
         )
     source.lod = list(levels)
-    return OneTensor(label, path, source)
+    return OneTensor(label, name, source)

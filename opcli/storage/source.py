@@ -118,7 +118,7 @@ class Source:
         """Finish the checksum of what has been read, where the format has one."""
 
     def fetched(self) -> int:
-        """Bytes that have come over a network for it."""
+        """Bytes that have come over a network for it, since the last call."""
         return 0
 
     def version(self) -> str:
@@ -144,6 +144,8 @@ class Container:
     """Named tensors and attributes: a file, a group inside one, or a dict."""
 
     parent: "Container | None" = None
+    remote: Any = None
+    """Its `RemoteBytes`, if it is at a URL."""
     single = False
     """It is a one-tensor file."""
 
@@ -226,9 +228,9 @@ class OneTensor(Container):
 
     single = True
 
-    def __init__(self, label: str, path: Path, source: Source) -> None:
-        super().__init__(label, path)
-        self._name, self._source = path.stem, source
+    def __init__(self, label: str, name: str, source: Source) -> None:
+        super().__init__(label)
+        self._name, self._source = name, source
 
     def names(self) -> list[str]:
         return [self._name]

@@ -23,7 +23,7 @@ OPERATOR = Operator(
     aliases=("onehot-cross-entropy",),
     summary="The negative logarithm of each row's probability at its label.",
     formula="""\
-Y[i]               = −tol(log X[i, Label[i]])
+Y[i]                = −tol(log X[i, Label[i]])
 X@GRAD[i, Label[i]] = −tol(Y@GRAD[i] / X[i, Label[i]]), and 0 elsewhere""",
     inputs=(
         Tensor("X", "N K", "probabilities", grad=True, positive=True),

@@ -61,6 +61,12 @@ def plan(job: Job) -> None:
         job.constants["LabelsDim"] = np.array([job["N"], job["NT"]], np.int64)
 
 
+def own_classes(job: Job) -> tuple[str, bool]:
+    """For the gradient: the tensor with each row's own classes, and whether it must be checked against Labels."""
+    name = next(name for name in ("Samples", "CustomizedSamples", "Labels") if name in job)
+    return name, name == "CustomizedSamples"
+
+
 def explain(job: Job, block: Block, row: int) -> None:
     differs = block["CustomizedSamples"][:, : job["NT"]] != block["Labels"]
     refuse_first(job, block, "CustomizedSamples", differs, f", but its first {job['NT']} column(s) must equal Labels")

@@ -5,23 +5,15 @@ import numpy as np
 from opcli.host import Array
 from opcli.kernels import HUGE
 from opcli.kernels.functions import log, tol
-from opcli.kernels.jit import helper, kernel
+from opcli.kernels.jit import kernel
 from opcli.kernels.launch import Scratch, Threads
-from opcli.kernels.sampler import expected_counts
+from opcli.kernels.sampler import expected_counts, is_label
 from opcli.kernels.simd import LANES, cast, lanes, load, prefetch, store, where
 from opcli.ops.job import Block, Pass, nothing
+from opcli.ops.sample_logits import own_classes
 from opcli.ops.sampling import drawn
 
 AHEAD = 64  # entries that are prefetched at least
-
-
-@helper
-def is_label(classes: Array, labels: Array, i: int) -> Array:
-    """For a vector of classes, the mask of those among row i's labels."""
-    found = classes < 0
-    for t in range(labels.shape[1]):
-        found |= classes == labels[i, t]
-    return found
 
 
 @kernel
@@ -111,7 +103,7 @@ class Forward(Pass[Threads]):
     def prepare(self) -> None:
         job = self.job
         if "CustomizedSamples" not in job:
-            self.draw = drawn(job, self.on.clock)
+            self.draw = drawn(job)
             classes = np.append(np.zeros(job["NT"], np.int64), self.draw.classes)[None]
             classes.flags.writeable = False
             self.listed = (
@@ -137,12 +129,8 @@ class Forward(Pass[Threads]):
 class Gradient(Pass[Threads]):
     def __call__(self, block: Block) -> None:
         job, dx = self.job, block["Logits@GRAD"]
-        shared, labels = nothing(np.int64).ravel(), nothing(np.int64)
-        if "Samples" in block:
-            own = block["Samples"]
-        elif "CustomizedSamples" in block:
-            own, labels = block["CustomizedSamples"], block["Labels"]
-        else:
-            own, shared = block["Labels"], drawn(job, self.on.clock).classes
-        args = own, shared, labels, block["SampledLogits@GRAD"], Scratch((job["K"],), np.float64), dx
+        own, must_match = own_classes(job)
+        shared = drawn(job).classes if own == "Labels" else nothing(np.int64).ravel()
+        labels = block["Labels"] if must_match else nothing(np.int64)
+        args = block[own], shared, labels, block["SampledLogits@GRAD"], Scratch((job["K"],), np.float64), dx
         self.on.run(scatter, len(dx), 64 * job["NT+S"] + dx[:1].nbytes, *args)

@@ -5,9 +5,6 @@ is cut into pieces whose size depends on the width alone. The pieces are pooled 
 merged in order, after what earlier blocks carried over.
 """
 
-from collections.abc import Iterator
-from typing import NamedTuple
-
 import numpy as np
 
 from opcli.host import Array
@@ -16,39 +13,11 @@ from opcli.kernels.simd import LANES
 from opcli.ops.job import Block, Pass
 from opcli.ops.sequence_pool import POWERS
 from opcli.ops.sequence_pool.cpu_kernels import add, add_narrow, maximum, pick, place, route, spread
+from opcli.ops.sequence_pool.pieces import Pieces, cut_into_pieces
 
 PIECE = 1 << 17  # entries
 LONG = 8  # pieces
 TILE = 4096  # entries
-
-
-class Pieces(NamedTuple):
-    sequences: Array  # within the block
-    groups: Array  # sequence k has the pieces groups[k]:groups[k + 1]
-    begins: Array
-    ends: Array
-
-    def each(self) -> Iterator[tuple[int, slice]]:
-        for k, sequence in enumerate(self.sequences):
-            yield int(sequence), slice(self.groups[k], self.groups[k + 1])
-
-
-def cut_into_pieces(block: Block, piece: int) -> Pieces:
-    offsets, rows = block.offsets, block.rows
-    if len(rows) <= LONG * piece and not (block.continued or block.unfinished):
-        return Pieces(*[offsets[:0]] * 4)
-    # Every long sequence holds one of these rows, and a crossing one the first or the last.
-    probes = np.append(np.arange(rows.start, rows.stop, LONG * piece), rows.stop - 1)
-    found = np.unique(np.searchsorted(offsets, probes, "right") - 1) if rows else probes[:0]
-    begins, ends = offsets[found], offsets[found + 1]
-    wanted = (ends - begins > LONG * piece) | (begins < rows.start) | (ends > rows.stop)
-    begins, ends = np.maximum(begins[wanted], rows.start), np.minimum(ends[wanted], rows.stop)
-    counts = -(-(ends - begins) // piece)
-    groups = np.append(0, counts.cumsum())
-    starts = np.repeat(begins - groups[:-1] * piece, counts) + np.arange(groups[-1]) * piece
-    stops = np.minimum(starts + piece, np.repeat(ends, counts))
-    starts.flags.writeable = stops.flags.writeable = False
-    return Pieces(found[wanted], groups, starts, stops)
 
 
 def cuts_by_rows(cpu: Threads, block: Block, row_bytes: int) -> list[int]:
@@ -70,7 +39,9 @@ class Forward(Pass[Threads]):
             return self._pick(block, pooltype == "LAST")
         piece = max(PIECE // x.shape[1], 32)
         cuts = cuts_by_rows(self.on, block, x.shape[1] * x.itemsize)
-        (self._maximum if pooltype == "MAX" else self._add)(block, cuts, piece, cut_into_pieces(block, piece))
+        (self._maximum if pooltype == "MAX" else self._add)(
+            block, cuts, piece, cut_into_pieces(block, LONG * piece, piece)
+        )
 
     def _pick(self, block: Block, last: bool) -> None:
         out = block["Out"]
@@ -80,13 +51,13 @@ class Forward(Pass[Threads]):
             out[0] = self.carried
         self.carried = out[-1:].copy()
 
-    def _add(self, block: Block, cuts: list[int], piece: int, pieces: Pieces) -> None:
+    def _add(self, block: Block, cuts: list[int], piece: int, pieces: Pieces | None) -> None:
         x, offsets, out, attrs = block["X"], block.offsets, block["Out"], self.job.attrs
         power, sums = POWERS[attrs["pooltype"]], Scratch((1, max(x.shape[1], 2 * LANES)), np.float64)
         kernel, flat = (add, ()) if x.shape[1] > LANES else (add_narrow, (x.reshape(1, -1),))
         args = offsets[:-1], offsets[1:], LONG * piece, power, attrs["pad_value"], sums, out
         self.on.run_between(kernel, cuts, x, block.rows.start, *args, *flat)
-        if len(pieces.sequences) == 0:
+        if pieces is None:
             return
         partial = np.empty((len(pieces.begins), x.shape[1]))
         args = pieces.begins, pieces.ends, piece, 0.0, 0.0, sums, partial
@@ -95,14 +66,14 @@ class Forward(Pass[Threads]):
             self.carried = partial[mine].sum(0) + (self.carried if s == 0 and block.continued else 0)
             out[s] = self.carried / float(offsets[s + 1] - offsets[s]) ** power
 
-    def _maximum(self, block: Block, cuts: list[int], piece: int, pieces: Pieces) -> None:
+    def _maximum(self, block: Block, cuts: list[int], piece: int, pieces: Pieces | None) -> None:
         x, offsets, out, job = block["X"], block.offsets, block["Out"], self.job
         width, nan_wins = x.shape[1], not job.compat
         index = block.tensors.get("MaxIndex", np.empty((0, width), job.dtypes["MaxIndex"]))
         common = job.attrs["pad_value"], Scratch((1, width), x.dtype), Scratch((1, width), np.int32)
         args = offsets[:-1], offsets[1:], LONG * piece, nan_wins, np.empty(0, bool), *common, out, index
         self.on.run_between(maximum, cuts, x, block.rows.start, *args)
-        if len(pieces.sequences) == 0:
+        if pieces is None:
             return
         shape = len(pieces.begins), width
         all_values, all_rows = np.empty(shape, x.dtype), np.empty(shape, index.dtype)

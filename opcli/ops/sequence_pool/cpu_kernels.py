@@ -14,7 +14,7 @@ from opcli.kernels.jit import helper, kernel
 from opcli.kernels.simd import LANES, cast, load, prefetch, prefetch_vector, store, stream, until_aligned, where
 
 BAND = 2048  # entries
-AHEAD = 2048  # entries
+AHEAD = 4096  # entries
 
 
 @helper

@@ -1,0 +1,69 @@
+"""A remote file as a file object, from which a format's library reads its headers and its chunks."""
+
+import io
+import os
+from bisect import bisect_right
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from opcli.host import Array, threads
+from opcli.storage.remote import RemoteBytes
+
+PAGE = 4096  # small reads are rounded to this, and kept
+LARGEST_REQUEST = 4 << 20
+
+
+class RemoteFile(io.RawIOBase):
+    def __init__(self, data: RemoteBytes) -> None:
+        self.data, self._position = data, 0
+        self._pages: dict[int, bytes] = {}
+        self._starts: list[int] = []
+        self._ready: dict[int, Array] = {}
+
+    def readable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = offset + {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self.data.size}[whence]
+        return self._position
+
+    def _bytes(self, start: int, size: int) -> Any:
+        if at := bisect_right(self._starts, start):
+            inside = self._ready[self._starts[at - 1]][start - self._starts[at - 1] :][:size]
+            if len(inside) == size:
+                return inside.data
+        if size > PAGE:
+            return self.data.view(start, size).data
+        pages = range(start - start % PAGE, start + size, PAGE)
+        if missing := [page for page in pages if page not in self._pages]:
+            fresh = self.data.view(missing[0], min(missing[-1] + PAGE, self.data.size) - missing[0]).tobytes()
+            self._pages |= {page: fresh[page - missing[0] :][:PAGE] for page in missing}
+        return b"".join(self._pages[page] for page in pages)[start % PAGE :][:size]
+
+    def readinto(self, buffer: Any) -> int:
+        size = max(min(len(buffer), self.data.size - self._position), 0)
+        if size:
+            memoryview(buffer).cast("B")[:size] = self._bytes(self._position, size)
+        self._position += size
+        return size
+
+    @contextmanager
+    def prefetched(self, ranges: list[tuple[int, int]]) -> Iterator[None]:
+        """Fetch these (offset, size) at once, merged where they are close, for the reads that follow one by one."""
+        merged: list[list[int]] = []
+        for offset, size in sorted(ranges):
+            if merged and offset - merged[-1][1] <= self.data.gap and offset + size - merged[-1][0] <= LARGEST_REQUEST:
+                merged[-1][1] = offset + size
+            else:
+                merged.append([offset, offset + size])
+
+        def fetch(span: list[int]) -> None:
+            self._ready[span[0]] = self.data.view(span[0], span[1] - span[0])
+
+        try:
+            threads.each(merged, fetch, self.data.concurrency)
+            self._starts = sorted(self._ready)
+            yield
+        finally:
+            self._starts, self._ready = [], {}

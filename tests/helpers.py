@@ -1,0 +1,154 @@
+"""Ways to drive opcli and to judge its results that owe nothing to its own `compare`."""
+
+import contextlib
+import io
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+from typing import NamedTuple
+from unittest import mock
+
+import h5py
+import numpy as np
+import pytest
+
+from opcli import ops
+from opcli.checks.conformance import suite
+from opcli.cli import invoke
+from opcli.cli.console import console
+
+ROOT = Path(__file__).resolve().parent.parent
+SAMPLES = ROOT / "sample_data"
+COMMAND = [sys.executable, "-m", "opcli"]
+POOL = {"X": np.float32([[1, 2], [3, 4], [5, 9]]), "X@LOD0": np.array([0, 2, 3])}
+POOLED = [[2, 3], [5, 9]]
+
+
+class Ran(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+    @property
+    def lines(self):
+        return [json.loads(line, parse_constant=pytest.fail) for line in self.out.splitlines()]
+
+    @property
+    def json(self):
+        (only,) = self.lines
+        return only
+
+
+def cli(*args, status=0, columns=200):
+    """The command line, in this process."""
+    out, err = io.StringIO(), io.StringIO()
+    console.cache_clear()
+    with (
+        contextlib.redirect_stdout(out),
+        contextlib.redirect_stderr(err),
+        mock.patch.dict(os.environ, COLUMNS=str(columns)),
+    ):
+        ran = Ran(invoke([str(arg) for arg in args]), out.getvalue(), err.getvalue())
+    assert ran.status == status and "failed:" not in ran.err.replace("connection failed", ""), ran.out + ran.err
+    return ran
+
+
+def environment(**extra):
+    return {**os.environ, "PYTHONPATH": str(ROOT), **{name: str(value) for name, value in extra.items()}}
+
+
+def spawn(*args, env=None, **options):
+    """The command line, as a process."""
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    return subprocess.Popen([*COMMAND, *map(str, args)], env=environment(**env or {}), **pipes, **options)
+
+
+def finish(process, status=0):
+    out, err = process.communicate(timeout=120)
+    assert process.returncode == status and "Traceback" not in err, out + err
+    return Ran(status, out, err)
+
+
+def save(name, tensors, attrs=None, **options):
+    path = Path(name)
+    if path.suffix == ".npz":
+        np.savez(path, **tensors, **attrs or {})
+        return path
+    with h5py.File(path, "w") as file:
+        file.attrs.update(attrs or {})
+        for key, value in tensors.items():
+            file.create_dataset(key, data=value, **options)
+    return path
+
+
+def load(name, group="/"):
+    if Path(name).suffix == ".npz":
+        with np.load(name) as file:
+            return {key: file[key] for key in str(file["opcli_tensors"]).split(",")}
+    with h5py.File(name) as file:
+        return {key: item[()] for key, item in file[group].items() if isinstance(item, h5py.Dataset)}
+
+
+def run(*args, to="out.h5"):
+    cli("run", *args, "-o", to)
+    return load(to)
+
+
+def refused(*args, saying):
+    """`opcli run` says each of these things, and leaves the folder as it was."""
+    before = set(os.listdir())
+    ran = cli("run", *args, "-o", "refused.h5", status=2)
+    for words in [saying] if isinstance(saying, str) else saying:
+        assert words in ran.err, ran.err
+    assert ran.out == "" and set(os.listdir()) == before
+    return ran.err
+
+
+def assert_close(actual, expected, slack=1):
+    """Every expected tensor, with its shape and type."""
+    for name, want in expected.items():
+        got = np.asarray(actual[name])
+        assert (got.shape, got.dtype) == (want.shape, want.dtype), name
+        if want.dtype.kind == "f":
+            rtol = slack * (1e-5 if want.dtype == np.float32 else 1e-12)
+            ordinary = np.abs(want[np.abs(want) < 1e17])
+            np.testing.assert_allclose(got, want, rtol, rtol / 4 * ordinary.max(initial=0), err_msg=name)
+        else:
+            np.testing.assert_array_equal(got, want, name)
+
+
+def conformance_runs(module="cpu"):
+    """Each case in each type and direction, and under --compat where Paddle's results differ."""
+    for operator in (operator for operator in ops.operators() if operator.has_module(module)):
+        plain = {each.name: each for each in suite(operator)}
+        for each in [*plain.values(), *suite(operator, compat=True)]:
+            for grad in (False, True)[: 1 + bool(operator.differentiated)]:
+                if each.compat and each.name in plain:
+                    ours, theirs = plain[each.name].expected(grad), each.expected(grad)
+                    if all(np.array_equal(ours[name], theirs[name], equal_nan=True) for name in ours):
+                        continue
+                yield pytest.param(
+                    each, grad, id=f"{operator.name}:{each.name}{':grad' * grad}{':compat' * each.compat}"
+                )
+
+
+def recorded_runs():
+    """The results of Paddle 1.8.5, of float64 autograd where Paddle is wrong, and of a model's own library."""
+    for path in sorted([*(ROOT / "tests" / "recorded").glob("*.h5"), *SAMPLES.glob("*.h5")]):
+        with h5py.File(path) as file:
+            for source in sorted({"paddle", "exact", "library"} & set(file)):
+                for direction in file[source]:
+                    flags = ["--grad"] * (direction == "grad") + ["--compat", "paddle"] * (
+                        source == "paddle" and "exact" in file
+                    )
+                    group = f"{source}/{direction}"
+                    yield pytest.param(path, [file.attrs["operator"], path, *flags], group, id=f"{path.stem}:{group}")
+
+
+def assert_recorded(actual, path, group):
+    expected = load(path, group)
+    # Paddle rounds the sampler's probabilities to float32, and cancels in float32 losses.
+    single = any(value.dtype == np.float32 for value in expected.values())
+    assert_close(actual, expected, 4 if single else 1e6 if "Probabilities" in expected else 40)

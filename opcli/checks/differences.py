@@ -126,7 +126,7 @@ class Check:
     def _slopes(up: Array, down: Array, levels: Array, steps: Array | float) -> Slopes:
         rounded = (levels * ((up != 0) | (down != 0))).sum(1) + levels.max(1, initial=0)
         central, size = (up + down).sum(1) / (2 * steps), (np.abs(up) + np.abs(down)).sum(1) / (2 * steps)
-        return Slopes(central, np.abs((up - down).sum(1)) / steps, size, ROUNDING * rounded / steps)
+        return Slopes(central, np.abs(up - down).sum(1) / steps, size, ROUNDING * rounded / steps)
 
     def _judge(
         self, result: Result, kernel: Array, slopes: Slopes, scale: float, places: Callable[[int], object]
@@ -205,7 +205,8 @@ class Check:
             kernel = np.where(steps != 0, self._gradient(tensor)[at] * steps, 0).sum(keepdims=True) / eps
         # Terms of random sign add up as the root of their squares. Their plain sum would excuse too much.
         size = np.sqrt(np.square(up + down).sum()).reshape(1) / (2 * eps)
-        slopes = slopes._replace(size=size, noise=slopes.noise / math.sqrt(max(int(np.count_nonzero(up)), 1)))
+        count = math.sqrt(max(int(np.count_nonzero(up)), 1))
+        slopes = Slopes(slopes.central, slopes.spread / count, size, slopes.noise / count)
         result.directions += 1
         unclear = self._judge(result, kernel, slopes, float(slopes.size[0]), lambda _: f"direction {result.directions}")
         result.skipped += int(unclear.sum())

@@ -63,7 +63,7 @@ def _open_as_found(file: io.RawIOBase, head: bytes, path: Path) -> Container | N
         from opcli.storage import hdf5
 
         return hdf5.open_file(path, label)
-    if head[8:9] == b"{" and not any(head[5:8]):
+    if re.match(rb'\0{4}\{\s*["}]', head[4:]) and any(head[:4]):
         from opcli.storage.safetensors import Safetensors
 
         return Safetensors(path, label)

@@ -1,5 +1,6 @@
 """The ways to read an HDF5 dataset: mapped, inflated on every core, or through h5py."""
 
+import contextlib
 import importlib
 import math
 import zlib
@@ -154,16 +155,22 @@ class RemoteChunked(Chunked):
         super().__init__(dataset, label, reverse)
         self._file = file
 
+    def _ranges(self, starts: list[int]) -> list[tuple[int, int]]:
+        """Where the chunks of these bands lie. HDF5's own query walks the whole index, and a read only one branch."""
+        decoy = np.empty(2 * self.chunk_bytes + 4096, np.uint8)
+        with reading(self.label), self._file.noting(decoy) as ranges:
+            for corner in (corner for start in starts for corner in self.corners(start, start + 1)):
+                with contextlib.suppress(RuntimeError):  # it was never written
+                    self.dataset.id.read_direct_chunk(corner, out=decoy)
+        return ranges
+
     def take(self, rows: Array) -> Array:
         taken, bands = np.empty((len(rows), *self.shape[1:]), self.dtype), np.unique(rows // self.band)
         memory.require(self.band * self.row_bytes, f"one band of the chunks of {self.label}")
         step = max(4 * WINDOW // max(self.band * self.row_bytes, 1), 1)
         for at in range(0, len(bands), step):
             starts = (bands[at : at + step] * self.band).tolist()
-            with reading(self.label):
-                corners = (corner for start in starts for corner in self.corners(start, start + 1))
-                chunks = [self.dataset.id.get_chunk_info_by_coord(corner) for corner in corners]
             part = slice(*np.searchsorted(rows, [starts[0], starts[-1] + self.band]))
-            with self._file.prefetched([(chunk.byte_offset, chunk.size) for chunk in chunks if chunk.size]):
+            with self._file.prefetched(self._ranges(starts)):
                 taken[part] = super().take(rows[part])
         return taken

@@ -7,10 +7,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
+
 from opcli.host import Array, threads
 from opcli.storage.remote import RemoteBytes
 
-PAGE = 4096  # small reads are rounded to this, and kept
+PAGE = 1024  # small reads are rounded to this, and kept
 LARGEST_REQUEST = 4 << 20
 
 
@@ -20,6 +22,8 @@ class RemoteFile(io.RawIOBase):
         self._pages: dict[int, bytes] = {}
         self._starts: list[int] = []
         self._ready: dict[int, Array] = {}
+        self._decoy: Array | None = None
+        self._wanted: list[tuple[int, int]] = []
 
     def readable(self) -> bool:
         return True
@@ -43,10 +47,21 @@ class RemoteFile(io.RawIOBase):
 
     def readinto(self, buffer: Any) -> int:
         size = max(min(len(buffer), self.data.size - self._position), 0)
-        if size:
+        if size and self._decoy is not None and np.shares_memory(np.frombuffer(buffer, np.uint8), self._decoy):
+            self._wanted.append((self._position, size))
+        elif size:
             memoryview(buffer).cast("B")[:size] = self._bytes(self._position, size)
         self._position += size
         return size
+
+    @contextmanager
+    def noting(self, decoy: Array) -> Iterator[list[tuple[int, int]]]:
+        """Reads into `decoy` fetch nothing. Their (offset, size) go into the list."""
+        self._decoy, self._wanted = decoy, []
+        try:
+            yield self._wanted
+        finally:
+            self._decoy = None
 
     @contextmanager
     def prefetched(self, ranges: list[tuple[int, int]]) -> Iterator[None]:

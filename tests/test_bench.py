@@ -1,0 +1,99 @@
+"""What `opcli bench` checks and records. No test here depends on a speed."""
+
+import csv
+import importlib.util
+import io
+import json
+import os
+from pathlib import Path
+
+import pytest
+from helpers import POOL, SAMPLES, cli, save
+
+from opcli import ops
+from opcli.bench import machine
+from opcli.ops.case import Peer
+from opcli.ops.shard_index import bench, cpu
+
+TINY = "--rows", 300, "--seconds", 0
+ONE = "bench", "shard-index", *TINY
+HAS_TORCH = importlib.util.find_spec("torch") or os.environ.get("CI")
+PEERS = ["numpy", pytest.param("torch", marks=pytest.mark.skipif(not HAS_TORCH, reason="PyTorch is not installed"))]
+
+
+@pytest.fixture(autouse=True)
+def quick(here, monkeypatch):
+    monkeypatch.setattr(machine, "PROBE", 1 << 20)
+    monkeypatch.setattr("opcli.bench.measure.SETTLE", 0)
+
+
+@pytest.mark.parametrize("peer", PEERS)
+def test_the_suite_has_every_operator_and_the_peers_agree(peer):
+    rows = cli("bench", *TINY, "--classes", 90, "--width", 20, "--against", peer, "--json").json["rows"]
+    wanted = {
+        (op.name, direction)
+        for op in ops.operators()
+        for direction in ("forward", "grad")[: 1 + bool(op.differentiated)]
+    }
+    assert {(row["operator"], row["direction"]) for row in rows} == wanted
+    assert all(row["timing"]["runs"] >= 3 and row["gb_per_second"] > 0 for row in rows)
+    assert sum(peer in row["peers"] for row in rows) > len(rows) * 0.6
+
+
+@pytest.mark.parametrize("peer", PEERS)
+@pytest.mark.parametrize(
+    "args", ["hsigmoid word2vec-huffman.h5 --is-sparse", "sequence-pool minilm-tokens.h5 --pooltype last"]
+)
+def test_a_users_file(args, peer):
+    operator, name, *flags = args.split()
+    assert name in cli("bench", operator, SAMPLES / name, *flags, "--seconds", 0, "--against", peer).out
+
+
+def test_a_wrong_result_is_not_timed(monkeypatch):
+    call = cpu.Forward.__call__
+
+    def wrong_at_the_end(self, block):
+        call(self, block)
+        block["Out"][-1] += 1
+
+    monkeypatch.setattr(cpu.Forward, "__call__", wrong_at_the_end)
+    ran = cli(*ONE, "--json", status=1)
+    assert ran.json["rows"][0]["timing"] is None and "differs from the reference" in ran.err
+
+
+def test_a_peer_that_disagrees_gets_no_ratio(monkeypatch):
+    monkeypatch.setattr(bench, "with_numpy", lambda t, attrs: Peer(lambda: t["X"]))
+    assert cli(*ONE, "--against", "numpy", "--json", status=1).json["rows"][0]["peers"]["numpy"]["speedup"] is None
+
+
+def test_sweeps_baselines_and_charts():
+    sweep = "bench", "shard-index", "--rows", "10,20", "--threads", "1,2", "--seconds", 0
+    old = cli(*sweep, "--json").json
+    assert [(row["sizes"]["rows"], row["threads"]) for row in old["rows"]] == [(10, 1), (10, 2), (20, 1), (20, 2)]
+    assert "numba" in old["machine"]["versions"]
+    for row, (seconds, spread) in zip(old["rows"], [(1e6, 0), (1e-15, 0), (1, 1e12)], strict=False):
+        row["timing"] |= {"seconds": seconds, "spread": spread}
+    Path("old.json").write_text(json.dumps(old | {"rows": old["rows"][:3]}))
+    rows = cli(*sweep, "--baseline", "old.json", "--json", "--plot", "chart.png", "--csv", "rows.csv").json["rows"]
+    assert [row["baseline"] for row in rows] == ["faster", "slower", "within noise", None]
+    assert Path("chart.png").read_bytes().startswith(b"\x89PNG") and Path("rows.csv").read_text().count("\n") == 5
+
+
+def test_a_name_stays_text_in_csv():
+    out = cli("bench", "sequence-pool", save("=1+1.h5", POOL), "--forward", "--seconds", 0, "--csv").out
+    (row,) = csv.DictReader(io.StringIO(out))
+    assert row["workload"] == "'=1+1.h5" and row["machine.versions.numba"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "saying"),
+    [
+        ("--width 3", "no size --width"),
+        ("--workload x", "no workload"),
+        ("--baseline x", "x cannot be read"),
+        ("--plot x.y", ".png"),
+        ("--grad", "no gradient"),
+    ],
+)
+def test_refusals(flags, saying):
+    assert saying in cli(*ONE, *flags.split(), status=2).err

@@ -1,0 +1,211 @@
+"""What is particular to an operator: exact values, and what it refuses."""
+
+import re
+from itertools import islice
+
+import numpy as np
+import pytest
+from helpers import POOL, SAMPLES, cli, load, run
+from inputs import BAD_VALUES, ONES
+
+import opcli
+from opcli.ops.sample_logits.reference import mt19937_64
+
+TREE = {"X": ONES, "W": ONES, "Label": [0, 1, 2]}
+LOGITS = {"Logits": ONES, "Labels": [0, 1, 1]}
+SHARDS = {"X": np.int32([1]), "index_num": 4, "nshards": 2, "shard_id": 0}
+DUMP = {"Samples": [[2, 0, 2]], "SampledLogits@GRAD": np.float32([[1, 2, 4]])}
+BAD_JOBS = [
+    ("no-such-thing", {}, "The operators are cross-entropy,"),
+    ("shard-index-grad", SHARDS, "has no gradient"),
+    ("shard-index", {**SHARDS, "shard_id": 2}, "shard_id is 2, outside [0, 2)"),
+    ("shard-index", {**SHARDS, "nshards": 0}, "must be at least 1"),
+    ("shard-index", {**SHARDS, "index_num": 2.5}, "must be a whole number"),
+    ("shard-index", {**SHARDS, "ignore_value": 2**31}, "does not fit the int32"),
+    ("shard-index", {"X": [1], "nshards": 2, "shard_id": 0}, "--index-num"),
+    ("shard-index", {**SHARDS, "X": [1.5]}, "X[0] is 1.5, but an index is a whole number"),
+    ("shard-index", {**SHARDS, "X": np.float32([2**25])}, "beyond 2^24"),
+    ("shard-index", {**SHARDS, "X": np.uint64([2**63])}, "beyond 2^63"),
+    ("shard-index", {**SHARDS, "X": [np.nan]}, "is nan"),
+    ("hsigmoid", TREE, "--num-classes 4 if all 3 rows"),
+    ("hsigmoid", {**TREE, "num_classes": 5}, "has 2 to 4 classes"),
+    ("hsigmoid", {**TREE, "num_classes": 1}, "has 2 to 4 classes"),
+    ("hsigmoid", {**TREE, "W": np.ones((3, 5))}, "5 (the columns of W) against 2 (the columns of X)"),
+    ("hsigmoid", {**TREE, "Bias": [1, 2]}, "2 (the rows of Bias) against 3 (the rows of W)"),
+    ("hsigmoid", {**TREE, "Label": ONES}, "Label has the shape [3, 2], but it must be [N, 1]"),
+    ("hsigmoid", {**TREE, "PathTable": [0, 0, 0]}, "needs PathCode"),
+    ("hsigmoid", {**TREE, "PathCode": [0, 0, 0], "ClassPathTable": [0]}, "two trees"),
+    ("hsigmoid", {"X": ONES, "Label": [0, 1, 2]}, "--epmap"),
+    ("cross-entropy", {"X": np.ones((1, 2, 3)), "Label": [0]}, "must be [N, K]"),
+    ("cross-entropy-grad", {"X": ONES, "Label": [0, 1, 1]}, "--grad-ones"),
+    ("sample-logits", LOGITS, "--num-samples"),
+    ("sample-logits", {**LOGITS, "num_samples": 3}, "only 2 distinct classes"),
+    ("sample-logits", {**LOGITS, "num_samples": 1, "use_customized_samples": True}, "needs CustomizedSamples"),
+    ("sample-logits", {**LOGITS, "CustomizedSamples": ONES}, "needs CustomizedProbabilities"),
+    (
+        "sample-logits",
+        {**LOGITS, "CustomizedSamples": ONES, "CustomizedProbabilities": ONES, "num_samples": 2},
+        "disagree",
+    ),
+    ("sample-logits", {**LOGITS, "num_samples": 10**14, "uniq": False}, "of memory"),
+    ("sample-logits-grad", DUMP, "needs Logits"),
+    ("sample-logits-grad", {**DUMP, "LogitsDim": [1, 2, 3]}, "must hold two sizes"),
+    ("sample-logits-grad", {**DUMP, "LogitsDim": [2, 4]}, "the rows in LogitsDim"),
+    ("sequence-pool", {"X": ONES}, "needs X@LOD0"),
+    ("sequence-pool", {**POOL, "pooltype": "median"}, "one of AVERAGE"),
+    ("sequence-pool", {**POOL, "X@LOD0": [0, 2, 1, 3]}, "X@LOD0[2] is 1, after 2"),
+    ("sequence-pool", {**POOL, "X@LOD0": [0, 2]}, "ends at 2, but the LoD must cover all 3 rows"),
+    ("sequence-pool", {**POOL, "X@LOD0": [2, 1]}, "look like lengths"),
+    ("sequence-pool", {**POOL, "X@LOD0": [1, 3, 4]}, "1-based"),
+    ("sequence-pool", {**POOL, "X@LOD0": []}, "is empty"),
+    ("sequence-pool", {**POOL, "X@LOD0": [[0, 1], [2, 3]]}, "one row or one column"),
+    ("sequence-pool", {"X": ONES, "lengths": [4, -1]}, "lengths[1] is -1"),
+    ("sequence-pool", {"X": ONES, "lengths": [0, 2, 3]}, "look like offsets"),
+    ("sequence-pool", {**POOL, "X@LOD1": [0, 1, 3]}, "cover all 2 sequences of X@LOD1"),
+    ("sequence-pool", {**POOL, "X@LOD2": [0, 3]}, "X@LOD1 is missing"),
+    ("sequence-pool", {**POOL, "X": [[1], [2, 3]]}, "with their offsets"),
+    ("sequence-pool", {**POOL, "X": np.ma.masked_equal(ONES, 1)}, "masked"),
+    ("sequence-pool-grad", {**POOL, "Out@GRAD": ONES}, "3 (the rows of Out@GRAD) against 2 (the sequences of X)"),
+    ("sequence-pool-grad", {**POOL, "Out@GRAD": np.ones((2, 3))}, "must be [2, 2]"),
+    ("sequence-pool-grad", {**POOL, "Out@GRAD": ONES[:2], "MaxIndex": ONES[:2]}, "--pooltype MAX"),
+    ("softmax-cross-entropy", {"Logits": ONES, "Label": np.ones((3, 0))}, "no columns"),
+    ("huffman-tree", {"Counts": [3]}, "at least 2 classes"),
+    ("huffman-tree", {"Counts": [3, -1]}, "Counts[1] is -1"),
+    ("huffman-tree", {"Counts": [np.nan, 1]}, "Counts[0] is nan"),
+]
+
+
+@pytest.mark.parametrize("memory", [1, None])
+@pytest.mark.parametrize(("operator", "tensors", "message"), BAD_VALUES)
+def test_bad_value(operator, tensors, message, memory):
+    with pytest.raises(opcli.InputError, match=re.escape(message)):
+        opcli.run(operator, tensors, memory=memory)
+
+
+@pytest.mark.parametrize(("operator", "tensors", "message"), BAD_JOBS)
+def test_bad_job(operator, tensors, message):
+    with pytest.raises(opcli.InputError, match=re.escape(message)):
+        opcli.run(operator, tensors)
+
+
+@pytest.mark.parametrize(
+    "setting", [{"pool_type": "SUM"}, {"device": "tpu"}, {"threads": 0}, {"compat": "x"}, {"memory": "much"}]
+)
+def test_bad_argument(setting):
+    with pytest.raises(opcli.InputError, match=str(*setting.values()) if "pool_type" not in setting else "pool_type"):
+        opcli.run("sequence-pool", POOL, **setting)
+
+
+def test_the_reference_generator_is_the_standard_one():
+    assert next(islice(mt19937_64(5489), 9999, None)) == 9981545732273789042  # the C++ standard's check value
+
+
+@pytest.mark.parametrize("width", [1, 17])
+@pytest.mark.parametrize("memory", ["1M", None])
+def test_long_float32_sums_do_not_drift(width, memory):
+    rows = 20_000_000 // width
+    tensors = {"X": np.full((rows, width), 0.1, "f4"), "X@LOD0": [0, rows]}
+    np.testing.assert_allclose(
+        opcli.run("sequence-pool", tensors, pooltype="SUM", memory=memory)["Out"], rows / 10, 1e-7
+    )
+
+
+def test_the_gradient_at_the_root_does_not_drift():
+    rows = 3_000_000
+    tensors = {
+        "X": np.full(rows, 0.2, "f4"),
+        "W": np.float32([0]),
+        "Bias": np.float32([0]),
+        "Label": np.zeros(rows, int),
+    }
+    results = opcli.run("hsigmoid", tensors, num_classes=2, grad_ones=True, memory="2M")
+    np.testing.assert_allclose([results["W@GRAD"].item(), results["Bias@GRAD"].item()], [rows / 10, rows / 2], 1e-6)
+
+
+def test_many_repeats_of_a_sample_do_not_drift():
+    dump = {
+        "Samples": np.zeros((1, 10**6), int),
+        "LogitsDim": [1, 2],
+        "SampledLogits@GRAD": np.full((1, 10**6), 0.1, "f4"),
+    }
+    np.testing.assert_allclose(opcli.run("sample-logits-grad", dump)["Logits@GRAD"], [[1e5, 0]], 1e-7)
+
+
+@pytest.mark.parametrize(("compat", "total"), [(None, 1), ("paddle", 0.75)])
+def test_class_probabilities(compat, total):
+    tensors = {"X": np.ones(6), "W": np.zeros(5), "Label": np.arange(6)}
+    assert np.exp(-opcli.run("hsigmoid", tensors, num_classes=6, compat=compat)["Out"]).sum() == pytest.approx(
+        total, 1e-14
+    )
+
+
+@pytest.mark.parametrize(("flags", "mean"), [([], 5.58), (["--compat", "paddle"], 9.39)])
+def test_the_real_word2vec_loss(flags, mean):
+    report = cli("run", "hsigmoid", SAMPLES / "word2vec-huffman.h5", "--no-output", "--json", *flags).json
+    assert report["loss"]["mean"] == pytest.approx(mean, abs=0.005)
+
+
+def test_confident_losses_and_gradients_keep_their_digits():
+    tiny = np.exp(-20)
+    tree = {"X": np.float32([20, -20]), "W": np.float32([1]), "Label": [1, 0], "num_classes": 2}
+    np.testing.assert_allclose(opcli.run("hsigmoid", tree)["Out"], tiny, 1e-6)
+    np.testing.assert_allclose(opcli.run("hsigmoid", tree, grad_ones=True)["X@GRAD"], [[-tiny], [tiny]], 1e-6)
+    logits = {"Logits": np.float32([[20, 0]]), "Label": [0]}
+    np.testing.assert_allclose(opcli.run("softmax-cross-entropy", logits)["Loss"], tiny, 1e-6)
+    np.testing.assert_allclose(
+        opcli.run("softmax-cross-entropy", logits, grad_ones=True)["Logits@GRAD"], [[-tiny, tiny]], 1e-6
+    )
+
+
+def test_the_cross_entropy_gradient_at_probability_zero():
+    tensors = {"X": [[0.0], [0.0], [np.nan]], "Label": [0, 0, 0], "Y@GRAD": [-2, 0, 0]}
+    assert opcli.run("cross-entropy-grad", tensors)["X@GRAD"].tolist() == [[1e20], [0], [0]]
+
+
+@pytest.mark.parametrize("dims", [[1, 4], np.empty((1, 4, 0), "f4")])
+def test_a_dump_without_logits_takes_the_gradients_type(dims):
+    dx = opcli.run("sample_logits_grad", {**DUMP, "LogitsDim": dims})["Logits@GRAD"]
+    assert dx.tolist() == [[2, 0, 5, 0]] and dx.dtype == "f4"
+
+
+def test_a_stored_max_index_is_used_as_it_is():
+    dump = {**POOL, "MaxIndex": [[0, 1], [2, 2]]}
+    assert opcli.run("sequence-pool", dump, grad_ones=True, pooltype="max")["X@GRAD"].tolist() == [
+        [1, 0],
+        [0, 1],
+        [1, 1],
+    ]
+    assert opcli.run("sequence-pool", dump, grad_ones=True, pooltype="sum")["X@GRAD"].all()
+
+
+@pytest.mark.parametrize(
+    ("x", "w", "incoming", "result"),
+    [
+        ("f4", "f4", "f8", "f4"),
+        ("f4", "f8", "f4", "f8"),
+        ("f2", "f4", "i8", "f4"),
+        ("i1", "f4", "f4", "f8"),
+        (">f4", "f2", "f2", "f4"),
+    ],
+)
+def test_float_types(x, w, incoming, result):
+    tensors = {**TREE, "X": ONES.astype(x), "W": ONES.astype(w), "Out@GRAD": np.ones(3, incoming), "num_classes": 4}
+    assert {value.dtype for value in opcli.run("hsigmoid-grad", tensors).values()} == {np.dtype(result)}
+
+
+def test_a_scalar_is_sharded_too():
+    assert opcli.run("shard-index", {**SHARDS, "X": 1})["Out"].shape == ()
+
+
+def test_sample_logits_feeds_the_softmax_as_the_fused_loss_does(here, rng):
+    x, w, labels = rng.normal(size=(4, 3)), rng.normal(size=(20, 3)), rng.integers(0, 5, (4, 2))
+    np.savez("in.npz", Logits=x @ w.T, Labels=labels, X=x, W=w, num_samples=9, seed=3)
+    sampled = run("sample-logits", "in.npz", to="sampled.h5")
+    fused = run("sampled-softmax-loss", "in.npz")["Loss"]
+    np.testing.assert_allclose(run("softmax-cross-entropy", "sampled.h5")["Loss"], fused, 1e-13)
+    np.testing.assert_allclose(opcli.run("softmax-cross-entropy", sampled | {"Label": labels})["Loss"], fused, 1e-13)
+
+
+def test_the_huffman_tree_is_as_short_as_gensims():
+    counts = load(SAMPLES / "word2vec-huffman.h5")["Counts"]
+    assert (opcli.run("huffman-tree", {"Counts": counts})["ClassPathTable"] >= 0).sum(1) @ counts == 537_745

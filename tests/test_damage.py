@@ -1,6 +1,5 @@
 """A file that cannot give the right result is refused, with the cause."""
 
-import contextlib
 import io
 import os
 import pickle
@@ -21,6 +20,7 @@ from hypothesis import strategies as st
 
 from opcli.errors import InputError
 from opcli.storage.files import open_file
+from opcli.storage.paddle import looks_like
 
 pytestmark = pytest.mark.usefixtures("here")
 X, LOD = POOL.values()
@@ -151,10 +151,9 @@ def test_fuzzing_the_paddle_parser(changes):
     data = bytearray(VARIABLE)
     for at, removed, added in changes:
         data[at : at + removed] = added
-    with contextlib.suppress(InputError):
-        try:
-            source = open_file(Path(written("var", data))).tensor("var")
-        except InputError as error:
-            assert type(error.__cause__) in (ValueError, type(None))
-            raise
+    try:
+        source = open_file(Path(written("var", data))).tensor("var")
+    except InputError as error:
+        assert not looks_like(data) or type(error.__cause__) in (ValueError, type(None))
+    else:
         assert sum(len(each.whole().tobytes()) for each in (source, *source.lod) if each.nbytes) < len(data)

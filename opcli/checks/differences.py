@@ -15,7 +15,7 @@ import numpy as np
 
 from opcli.checks.tolerance import is_stand_in
 from opcli.errors import InputError
-from opcli.host import Array
+from opcli.host import Array, distinct
 from opcli.ops.case import Tensors
 from opcli.ops.declare import GRAD, Operator, Role, Tensor
 
@@ -154,7 +154,8 @@ class Check:
             return self.rng.permutation(gradient.size)
         active = np.flatnonzero(gradient)
         chosen = self.rng.choice(active, min(count // 2, len(active)), replace=False)
-        return self.rng.permutation(np.union1d(chosen, self.rng.integers(0, gradient.size, count - len(chosen))))
+        anywhere = self.rng.integers(0, gradient.size, count - len(chosen))
+        return self.rng.permutation(distinct(np.append(chosen, anywhere)))
 
     def _units(self, tensor: Tensor, at: Array) -> Array:
         """The row of the output that each entry can move. A table's can move all, which counts as one."""

@@ -17,7 +17,7 @@ from opcli.engine.names import answering, listing
 from opcli.engine.plan import Plan
 from opcli.engine.request import Request
 from opcli.errors import InputError
-from opcli.host import memory
+from opcli.host import distinct, memory
 from opcli.host.interrupt import on_interrupt
 from opcli.ops.case import Attrs, Tensors
 from opcli.ops.declare import Role
@@ -71,7 +71,7 @@ def _load(plan: Plan, rows: range) -> Tensors:
         given.source.verify()
         if given.tensor.lod and plan.by_sequence:
             inside = [offsets[(offsets > rows.start) & (offsets < rows.stop)] for _, offsets in plan.lod[-1].windows()]
-            tensors[f"{name}@LOD0"] = np.unique(np.concatenate([[rows.start, rows.stop], *inside])) - rows.start
+            tensors[f"{name}@LOD0"] = distinct(np.concatenate([[rows.start, rows.stop], *inside])) - rows.start
     return tensors
 
 

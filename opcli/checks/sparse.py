@@ -8,7 +8,7 @@ from opcli.checks.tolerance import Verdict, compare_tensors
 from opcli.engine.convert import INT64, convert
 from opcli.engine.names import answering, only
 from opcli.errors import InputError
-from opcli.host import Array
+from opcli.host import Array, distinct
 from opcli.storage.source import ArraySource, Container, Source
 
 PARTS = "@ROWS", "@HEIGHT"
@@ -72,7 +72,7 @@ def compare_operands(name: str, actual: Operand, expected: Operand, rtol: float 
     if actual.height not in (None, height) or least > height:
         return Verdict(name, shape, f"it has {max(actual.height or 0, least)} rows in full, and {height} are expected")
     # Two sparse tensors are compared on the rows that either has: the table itself may be enormous.
-    union = np.union1d(*sparse) if len(sparse) == 2 else None
+    union = distinct(np.concatenate(sparse)) if len(sparse) == 2 else None
 
     def spread(each: Operand) -> Source:
         if each.rows is None:

@@ -12,7 +12,7 @@ from opcli.host import Array, DType, Shape, memory
 from opcli.kernels import HUGE
 from opcli.storage.source import Source
 
-ENTRIES = 1 << 19  # compared at a time
+ENTRIES = 1 << 16  # compared at a time
 WORST = 5
 RTOLS = {8: 1e-10, 4: 1e-5, 2: 1e-2}
 FORMATS = {"float64": (53, -1021), "float32": (24, -125), "float16": (11, -13), "bfloat16": (8, -125)}

@@ -140,7 +140,7 @@ def run_on_cluster(
                     report = future.result()
                 except Exception as error:  # its workers kept dying, or lack opcli
                     report = refused(request, task.input, error)
-                report.input, report.output = task.input and str(task.input), report.output and str(task.output)  # type: ignore[assignment]
+                report.input, report.output = task.input and str(task.input), report.output and str(task.output)
                 progress(done)
                 yield report
         client.run(_release, batch, on_error="ignore")

@@ -91,6 +91,7 @@ def run_task(request: Request, task: Task, files: Files, progress: Progress | No
         stamp = _stamp(plan, task.input)
     if path:
         with clock.phase("write"):
+            found = output.state(path)
             output.check_target(path, plan.files, request.force)
         if task.resume and output.read_record(path).get("opcli_stamp") == stamp:
             with contextlib.suppress(InputError):
@@ -107,7 +108,7 @@ def run_task(request: Request, task: Task, files: Files, progress: Progress | No
             execution = Execution(plan, device, sink, progress)
             execution.loss, execution.folder = loss, path and path.parent
             execution.run()
-            if path:  # something else may have taken the name meanwhile
+            if path and output.state(path) != found:  # something else has taken the name meanwhile
                 output.check_target(path, plan.files, request.force)
     describe(plan, report)
     if task.input and task.input.inside:

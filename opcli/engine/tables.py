@@ -9,7 +9,7 @@ from opcli.devices import Device
 from opcli.engine import blocks
 from opcli.engine.plan import Plan
 from opcli.engine.ranges import check_ranges
-from opcli.host import Array, memory
+from opcli.host import Array, distinct, memory
 from opcli.ops.declare import Kind, Role, Tensor
 from opcli.storage.sink import Sink
 from opcli.storage.source import WINDOW, Source
@@ -17,20 +17,19 @@ from opcli.storage.source import WINDOW, Source
 MASK_RATIO = 32  # a table this many times the size of the indices is still quicker to tick off than they are to sort
 
 
-def _distinct(rows: Array, height: int) -> Array:
+def _used(rows: Array, height: int) -> Array:
     """The different values in [0, height), ascending."""
     if height <= MASK_RATIO * rows.size:
         used = np.zeros(height + 1, bool)
         used[np.clip(rows, -1, height)] = True
         return np.flatnonzero(used[:-1])
-    rows = np.sort(rows, axis=None)
-    rows = rows[slice(*np.searchsorted(rows, [0, height]))]
-    return rows[np.diff(rows, prepend=-1) > 0]
+    rows = distinct(rows)
+    return rows[slice(*np.searchsorted(rows, [0, height]))]
 
 
 def _union(parts: list[Array], height: int) -> Array:
     filled = [part for part in parts if len(part)]
-    return filled[0] if len(filled) == 1 else _distinct(np.concatenate(parts), height)
+    return filled[0] if len(filled) == 1 else _used(np.concatenate(parts), height)
 
 
 def narrow(plan: Plan) -> None:
@@ -47,7 +46,7 @@ def narrow(plan: Plan) -> None:
         block.tensors = whole | {name: given.rows(block.rows) for name, given in indices.items()}
         block.starts = dict.fromkeys(indices, block.rows.start)
         check_ranges(plan, replace(block, tensors={name: block[name] for name in indices}))
-        found.append(_distinct(job.operator.table_rows(job, block), height))
+        found.append(_used(job.operator.table_rows(job, block), height))
         waiting += len(found[-1])
         if waiting > 2 * len(found[0]):  # merging only when the list has doubled keeps the work near linear
             found, waiting = [_union(found, height)], 0

@@ -1,4 +1,4 @@
-"""What opcli takes from the machine that it runs on: threads, memory, time and signals."""
+"""What opcli takes from the machine that it runs on: arrays, threads, memory, time and signals."""
 
 from typing import Any, TypeAlias
 
@@ -7,3 +7,9 @@ import numpy as np
 Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 DType: TypeAlias = np.dtype[Any]
 Shape: TypeAlias = tuple[int, ...]
+
+
+def distinct(values: Array) -> Array:
+    """The different integers, ascending. `np.unique` hashes them, which is many times slower than sorting."""
+    values = np.sort(values, axis=None)
+    return values[np.append(True, values[1:] != values[:-1])] if len(values) else values

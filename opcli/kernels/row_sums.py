@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from opcli.host import Array, buffers
+from opcli.host import Array, buffers, distinct
 from opcli.kernels.jit import kernel
 from opcli.kernels.launch import LEAST_TASK, Threads
 from opcli.kernels.simd import LANES, cast, fma, load, load_whole, prefetch_vector, store, store_whole
@@ -95,7 +95,7 @@ class RowSums:
 
     def add_rows(self, slots: Array, rows: Array) -> None:
         """Add float64 `rows` [S, D + 1], whose last column is the bias's, at `slots` [S]."""
-        if len(np.unique(slots)) < len(slots):
+        if len(distinct(slots)) < len(slots):
             order = np.argsort(slots, kind="stable")
             slots, starts = np.unique(slots[order], return_index=True)
             rows = np.add.reduceat(rows[order], starts)

@@ -15,7 +15,7 @@ import numpy as np
 from h5py import h5z
 
 from opcli.errors import InputError
-from opcli.host import Array, memory, threads
+from opcli.host import Array, buffers, distinct, memory, threads
 from opcli.storage.raw import LocalBytes, Raw
 from opcli.storage.remote_file import RemoteFile
 from opcli.storage.source import WINDOW, Source, check_type, reading
@@ -95,11 +95,10 @@ class Chunked(Library):
         axes[-1 if self.reverse else 0] = range(start - start % self.band, stop, self.band)
         return product(*axes)
 
-    def _inflate(self, start: int, stop: int) -> Array:
-        """h5py inflates on one core and under a lock; zlib itself does neither."""
-        shape, origin, axis = list(self.dataset.shape), [0] * len(self.shape), -1 if self.reverse else 0
-        shape[axis], origin[axis] = stop - start, start
-        rows = np.empty(shape, self.dtype)
+    def _inflate(self, start: int, rows: Array) -> None:
+        """Fill `rows`, which has the file's order of axes. h5py inflates on one core and under a lock."""
+        origin, size = [0] * len(self.shape), self.dtype.itemsize
+        origin[-1 if self.reverse else 0] = start
 
         def inflate(corner: tuple[int, ...]) -> None:
             skipped, data = self.dataset.id.read_direct_chunk(corner)
@@ -109,30 +108,37 @@ class Chunked(Library):
                 if code == h5z.FILTER_DEFLATE:
                     data = zlib.decompress(data, bufsize=self.chunk_bytes)
                 else:
-                    data = np.stack(list(np.frombuffer(data, np.uint8).reshape(self.dtype.itemsize, -1)), 1).data
+                    data = np.stack(list(np.frombuffer(data, np.uint8).reshape(size, -1)), 1).data
             low = [at - first for at, first in zip(corner, origin, strict=True)]
-            target = rows[tuple(slice(max(at, 0), at + size) for at, size in zip(low, self.chunks, strict=True))]
-            inside = (slice(max(-at, 0), max(-at, 0) + size) for at, size in zip(low, target.shape, strict=True))
-            target[...] = np.frombuffer(data, self.dtype).reshape(self.chunks)[tuple(inside)]
+            target = rows[tuple(slice(max(at, 0), at + extent) for at, extent in zip(low, self.chunks, strict=True))]
+            inside = (slice(max(-at, 0), max(-at, 0) + extent) for at, extent in zip(low, target.shape, strict=True))
+            run = f"V{target.shape[-1] * size}"  # NumPy copies a short last axis far quicker as one item
+            target.view(run)[...] = np.frombuffer(data, self.dtype).reshape(self.chunks)[tuple(inside)].view(run)
 
+        # Chunks that lie side by side share cache lines, so threads take them from different rows.
+        corners = self.corners(start, start + rows.shape[-1 if self.reverse else 0])
         with reading(self.label):
-            threads.each(self.corners(start, stop), inflate, self.threads)
-        return rows.T if self.reverse else rows
+            threads.each(sorted(corners, key=lambda corner: corner[::-1]), inflate, self.threads)
 
-    def _fetch(self, start: int, stop: int) -> Array:
+    def _fetch(self, start: int, stop: int, kept: Array) -> Array:
+        """Rows of which the first ones are `kept`."""
         gzip = self.filters in ([h5z.FILTER_DEFLATE], [h5z.FILTER_SHUFFLE, h5z.FILTER_DEFLATE])
-        worthwhile = self.threads > 1 and self.chunk_bytes >= 8192
-        if gzip and worthwhile and not self.remote and _is_plain(self.dataset) and not self.unwritten:
-            return self._inflate(start, stop)
-        return super().read(start, stop)
+        worthwhile = self.threads > 1 and self.chunk_bytes >= 8192 and stop > start
+        if not (gzip and worthwhile and not self.remote and _is_plain(self.dataset) and not self.unwritten):
+            fresh = super().read(start + len(kept), stop)
+            return np.concatenate([kept, fresh], dtype=self.dtype) if len(kept) else fresh
+        shape = stop - start, *self.shape[1:]
+        rows = buffers.empty(shape[::-1], self.dtype).T if self.reverse else buffers.empty(shape, self.dtype)
+        rows[: len(kept)] = kept
+        self._inflate(start + len(kept), rows[len(kept) :].T if self.reverse else rows[len(kept) :])
+        return rows
 
     def read(self, start: int, stop: int) -> Array:
         if self.band * self.row_bytes > LARGEST_BAND or not self.filters:
-            return self._fetch(start, stop)
+            return self._fetch(start, stop, self._kept[:0])
         kept = self._kept[start - self._kept_from :] if start >= self._kept_from else self._kept[:0]
         if len(kept) < stop - start:
-            fresh = self._fetch(start + len(kept), min(stop + -stop % self.band, self.rows))
-            kept = np.concatenate([kept, fresh], dtype=self.dtype) if len(kept) else fresh
+            kept = self._fetch(start, min(stop + -stop % self.band, self.rows), kept)
             self._kept_from, self._kept = stop - 1, kept[stop - 1 - start :].copy()
         return kept[: stop - start]
 
@@ -165,7 +171,7 @@ class RemoteChunked(Chunked):
         return ranges
 
     def take(self, rows: Array) -> Array:
-        taken, bands = np.empty((len(rows), *self.shape[1:]), self.dtype), np.unique(rows // self.band)
+        taken, bands = np.empty((len(rows), *self.shape[1:]), self.dtype), distinct(rows // self.band)
         memory.require(self.band * self.row_bytes, f"one band of the chunks of {self.label}")
         step = max(4 * WINDOW // max(self.band * self.row_bytes, 1), 1)
         for at in range(0, len(bands), step):

@@ -55,6 +55,15 @@ def check_name(path: Path) -> None:
         raise InputError(f"{path}: the output's extension chooses its format, and must be one of {', '.join(SUFFIXES)}")
 
 
+def state(path: Path) -> tuple[int, ...] | None:
+    """Changes when a file appears, is replaced or is written to."""
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
 def check_target(path: Path, read: Iterable[Path], force: bool, case: bool = False) -> None:
     """Refuse to replace what must be kept. An exported `case` and a result do not replace each other."""
     if not os.path.isdir(os.path.dirname(os.path.realpath(path))):

@@ -1,0 +1,39 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test lint gpu-check clean
+
+demo: $(VENV)/.installed
+	mkdir -p out
+	$(BIN)/opcli run sample-logits sample_data/gpt2-logits.h5 -o out/gpt2-sampled.h5
+	$(BIN)/opcli compare out/gpt2-sampled.h5 sample_data/gpt2-logits.h5:/paddle/forward
+
+test: $(VENV)/.installed-test
+	$(BIN)/python -m pytest -n auto --maxprocesses 4
+
+lint: $(VENV)/.installed-test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+# Installs nothing, so that it runs on a GPU machine with no network. docs/gpu.md lists what $(PYTHON) needs.
+gpu-check:
+	$(PYTHON) -m opcli run shard-index sample_data/word-ids.npz --device gpu --no-output --quiet
+	$(PYTHON) -m pytest -q tests/gpu/test_kernels.py
+	$(PYTHON) -m opcli bench --device gpu --against torch
+
+clean:
+	rm -rf $(VENV) .servers out build dist *.egg-info
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.installed: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable .
+	touch $@
+
+$(VENV)/.installed-test: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable '.[test]'
+	touch $@ $(VENV)/.installed

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from opcli.bench.machine import Bandwidth, median_seconds, wall
+from opcli.bench.machine import Bandwidth, best_seconds, wall
 from opcli.bench.rigs import Rig
 from opcli.devices.gpu import open_gpu
 from opcli.engine.in_memory import prepare
@@ -29,7 +29,7 @@ class GpuRig(Rig):
     def _copy(self, stream: Any) -> None:
         self._probe[0].copy_to_device(self._probe[1], stream=stream)
 
-    def bandwidth(self, threads: int) -> Bandwidth | None:
+    def bandwidth(self, threads: int) -> Bandwidth:
         streams = self.gpu.launcher
 
         def timed() -> float:
@@ -40,10 +40,8 @@ class GpuRig(Rig):
             streams.wait(streams.lane)
             return streams.seconds["transfer"]
 
-        if self.simulated:
-            return None
-        rate = 2 * PROBE / median_seconds(timed) / 1e9
-        return Bandwidth(rate, rate)
+        rate = 2 * PROBE / best_seconds(timed) / 1e9
+        return Bandwidth(rate, rate, rate)
 
     def flush(self, stream: Any = None) -> None:
         """On the default stream, which is PyTorch's too, unless another is given."""

@@ -2,10 +2,10 @@
 
 import contextlib
 import platform
-import statistics
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
+from functools import partial
 from importlib import metadata
 from pathlib import Path
 
@@ -16,7 +16,7 @@ from opcli.host.clock import Clock
 from opcli.host.threads import usable_cores
 from opcli.kernels.jit import kernel
 from opcli.kernels.launch import Threads
-from opcli.kernels.simd import LANES, cast, load_whole, prefetch_vector, store, stream
+from opcli.kernels.simd import LANES, cast, load_whole, store, stream
 from opcli.version import VERSION
 
 PROBE = 512 << 20  # bytes; well beyond any cache
@@ -24,21 +24,24 @@ PROBE = 512 << 20  # bytes; well beyond any cache
 
 @dataclass(frozen=True)
 class Bandwidth:
-    """In GB/s."""
+    """The best rates that were seen, in GB/s. A copy counts what it reads and what it writes."""
 
     read: float
     write: float
+    copy: float
 
     def floor(self, read: int, written: int) -> float:
-        """The seconds that moving these bytes takes at least."""
-        return (read / self.read + written / self.write) / 1e9
+        """The seconds that moving these bytes takes at least. Reads and writes may overlap."""
+        return max(read / self.read, written / self.write, (read + written) / max(astuple(self))) / 1e9
+
+    def __or__(self, other: "Bandwidth") -> "Bandwidth":
+        return Bandwidth(*map(max, astuple(self), astuple(other)))
 
 
 @kernel
 def _read(start: int, stop: int, probe: Array, sink: Array) -> None:
     total = cast(0, probe)
     for at in range(start * LANES, stop * LANES, LANES):
-        prefetch_vector(probe, 0, at + 1024)
         total += load_whole(probe, 0, at)
     store(sink, 0, 0, total)
 
@@ -49,9 +52,15 @@ def _write(start: int, stop: int, probe: Array, sink: Array) -> None:
         stream(probe, 0, at, 1)
 
 
-def median_seconds(timed: Callable[[], float], times: int = 9) -> float:
-    timed()
-    return statistics.median(timed() for _ in range(times))
+@kernel
+def _copy(start: int, stop: int, probe: Array, sink: Array) -> None:
+    """The first half of the probe to the second."""
+    for at in range(start // 2 * LANES, stop // 2 * LANES, LANES):
+        stream(probe, 0, at + probe.shape[1] // 2, load_whole(probe, 0, at))
+
+
+def best_seconds(timed: Callable[[], float], times: int = 5) -> float:
+    return min(timed() for _ in range(times))
 
 
 def wall(call: Callable[[], object]) -> float:
@@ -61,12 +70,14 @@ def wall(call: Callable[[], object]) -> float:
 
 
 def cpu_bandwidth(threads: int) -> Bandwidth:
-    vectors = min(PROBE, memory.available() // 4) // (4 * LANES)
+    vectors = min(PROBE, memory.available() // 4) // (8 * LANES) * 2
     probe, cpu = buffers.zeros((1, vectors * LANES), np.float32), Threads(threads, Clock())
-    args = vectors, 4 * LANES, probe, np.empty((1, LANES), np.float32)
-    write = median_seconds(lambda: wall(lambda: cpu.run(_write, *args)))
-    read = median_seconds(lambda: wall(lambda: cpu.run(_read, *args)))
-    return Bandwidth(probe.nbytes / read / 1e9, probe.nbytes / write / 1e9)
+
+    def rate(loop: Callable[..., None]) -> float:
+        call = partial(cpu.run, loop, vectors, 4 * LANES, probe, np.empty((1, LANES), np.float32))
+        return probe.nbytes / best_seconds(partial(wall, call)) / 1e9
+
+    return Bandwidth(write=rate(_write), read=rate(_read), copy=rate(_copy))  # unwritten pages would all be one page
 
 
 def describe(packages: list[str]) -> dict[str, object]:

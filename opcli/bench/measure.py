@@ -50,12 +50,17 @@ class Row:
     timing: Timing | None = None
     compile_seconds: float = 0.0
     transfer_seconds: float | None = None
+    bytes: dict[str, int] = field(default_factory=dict)
     rows_per_second: float | None = None
     gb_per_second: float | None = None
     bandwidth_share: float | None = None
     peers: dict[str, PeerRow] = field(default_factory=dict)
     baseline: str | None = None
     baseline_speedup: float | None = None
+
+    def hold_against(self, limit: Bandwidth) -> None:
+        if self.timing:
+            self.bandwidth_share = limit.floor(self.bytes["read"], self.bytes["written"]) / self.timing.seconds
 
 
 def in_turns(timers: Sequence[Callable[[], float]], flush: Callable[[], None], seconds: float) -> list[Timing]:
@@ -76,9 +81,7 @@ def in_turns(timers: Sequence[Callable[[], float]], flush: Callable[[], None], s
     ]
 
 
-def measure(
-    rig: Rig, request: Request, subject: Subject, against: Sequence[str], limit: Bandwidth | None, seconds: float
-) -> Row:
+def measure(rig: Rig, request: Request, subject: Subject, against: Sequence[str], seconds: float) -> Row:
     operator, grad, plan = subject.operator, request.grad, subject.plan(request.grad)
     request = replace(request, flags=subject.attrs, bindings=(), supplements=(), ignore=(), memory=BUDGET)
     tensors = {name: value for name, value in subject.tensors.items() if grad or not name.endswith(GRAD)}
@@ -112,9 +115,8 @@ def measure(
     row.timing, *others = in_turns(list(timers.values()), rig.flush, seconds)
     for name, timing in zip(list(timers)[1:], others, strict=True):
         row.peers[name] = PeerRow(timing, timing.seconds / row.timing.seconds)
-    if limit:
-        moved, spent = traffic(plan), row.timing.seconds
-        row.rows_per_second, row.gb_per_second = plan.rows / spent, sum(moved.values()) / spent / 1e9
-        row.bandwidth_share = limit.floor(moved["read"], moved["written"]) / spent
+    if not rig.simulated:
+        row.bytes, spent = traffic(plan), row.timing.seconds
+        row.rows_per_second, row.gb_per_second = plan.rows / spent, sum(row.bytes.values()) / spent / 1e9
         row.transfer_seconds = rig.transfer(request, tensors)
     return row

@@ -19,7 +19,7 @@ class Rig:
         self.compiling = 0.0
         """Seconds so far."""
 
-    def bandwidth(self, threads: int) -> Bandwidth | None:
+    def bandwidth(self, threads: int) -> Bandwidth:
         return cpu_bandwidth(threads)
 
     def run(self, request: Request, tensors: Tensors) -> Tensors:

@@ -2,6 +2,7 @@
 
 import statistics
 import sys
+import time
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 
 SIZES = sorted({size for op in ops.operators() for workload in op.module("bench").WORKLOADS for size in workload.sizes})
 SIMULATED_SIZE = 6
+PROBE_EVERY = 5  # seconds; the bandwidth of a shared machine drifts
 MARKS = {"faster": "green", "slower": "red", "within noise": "dim"}
 
 
@@ -56,9 +58,9 @@ def _show(title: str, data: dict[str, Any], rows: list["Row"], against: tuple[st
 
     say(text(title, "bold"))
     for threads, limit in data["bandwidth"].items():
-        if limit:
-            who = f"{threads} thread{'s' * (threads > 1)}" if data["device"] == "cpu" else "the card"
-            say(f"memory, with {who}: reads {limit.read:.0f} GB/s, writes {limit.write:.0f} GB/s")
+        rates = f"reads {limit.read:.0f}, writes {limit.write:.0f} and " * (data["device"] == "cpu")
+        who = f"with {threads} thread{'s' * (threads > 1)}" if data["device"] == "cpu" else "of the card"
+        say(f"memory {who} at best {rates}copies {limit.copy:.0f} GB/s")
     columns = {"baseline"} if has_baseline else set()
     columns |= {"transfer"} if any(row.transfer_seconds for row in rows) else set()
     lines: list[list[object]] = []
@@ -142,8 +144,10 @@ def command(operator: str | None, source: str | None, against: tuple[str, ...], 
     only_grad = True if operator and ops.find(operator)[1] else given["only_grad"]
     chosen = [op for op in ops.operators() if op.has_module(rig.module) and (op.differentiated or not only_grad)]
     names = [options.request_from(operator, {"grad": only_grad}).name] if operator else [op.name for op in chosen]
-    limits = {threads: rig.bandwidth(threads) for threads in given["sweep"] or [usable_cores()]}
+    sweep = list(dict.fromkeys(given["sweep"] or [usable_cores()]))
+    limits = {threads: rig.bandwidth(threads) for threads in sweep if not rig.simulated}
     rows: list[Row] = []
+    probed = time.monotonic()
     with progress_bar("bench", len(names), not given["quiet"]) as progress:
         for subject in _subjects(names, source, given, SIMULATED_SIZE if rig.simulated else None):
             progress(names.index(subject.operator.name))
@@ -152,10 +156,15 @@ def command(operator: str | None, source: str | None, against: tuple[str, ...], 
             )
             request = options.request_from(subject.operator.name, dict(given))
             for grad in directions:
-                for threads, limit in limits.items():
+                for threads in sweep:
                     each = replace(request, grad=grad, threads=threads)
-                    rows.append(measure(rig, each, subject, against, limit, given["seconds"]))
+                    rows.append(measure(rig, each, subject, against, given["seconds"]))
                     records.mark(rows[-1], baseline)
+            if time.monotonic() > probed + PROBE_EVERY:
+                limits = {threads: limit | rig.bandwidth(threads) for threads, limit in limits.items()}
+                probed = time.monotonic()
+    for row in rows if limits else ():
+        row.hold_against(limits[row.threads])
     host = machine.describe([*against, *["numba-cuda"] * (given["device"] == "gpu")])
     data = {"device": rig.name, "simulated": rig.simulated, "machine": host, "bandwidth": limits, "rows": rows}
     title = f"opcli on {host['cpu']}, {host['cores']} cores" if given["device"] == "cpu" else f"opcli on {rig.name}"

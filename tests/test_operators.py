@@ -209,3 +209,8 @@ def test_sample_logits_feeds_the_softmax_as_the_fused_loss_does(here, rng):
 def test_the_huffman_tree_is_as_short_as_gensims():
     counts = load(SAMPLES / "word2vec-huffman.h5")["Counts"]
     assert (opcli.run("huffman-tree", {"Counts": counts})["ClassPathTable"] >= 0).sum(1) @ counts == 537_745
+
+
+def test_a_slope_that_overflows_float32_stays_finite():
+    tensors = {"X": np.float32([[1e-42, 1]]), "Label": [0]}
+    assert opcli.run("cross-entropy", tensors, grad_ones=True)["X@GRAD"].tolist() == [[np.float32(-1e20), 0]]

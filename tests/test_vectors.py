@@ -10,8 +10,8 @@ from helpers import ROOT, environment
 
 from opcli.host import buffers
 from opcli.kernels import functions
-from opcli.kernels.jit import helper
-from opcli.kernels.simd import load, store
+from opcli.kernels.jit import helper, kernel
+from opcli.kernels.simd import load, store, store_over
 
 SPECIAL = [0, np.inf, np.nan]
 FUNCTIONS = {
@@ -43,6 +43,20 @@ def test_function(name, dtype):
     numba.njit(lambda x, out: apply(x, out))(x, out)
     with np.errstate(all="ignore"):
         np.testing.assert_allclose(out, exact(x.astype(np.longdouble)).astype(dtype), 3 * info.eps, info.tiny)
+
+
+@kernel
+def number_rows(start, stop, out):
+    for i in range(start, stop):
+        for c in range(0, out.shape[1], 16):
+            store_over(out, i, c, i, stop)
+
+
+@pytest.mark.parametrize("width", [1, 5, 15, 16, 17, 40])
+def test_a_store_never_spills_into_another_threads_rows(width):
+    out, rows = np.full((60, width), -1.0), np.arange(60)[:, None]
+    number_rows(3, 30, out)
+    assert (out == np.where((rows >= 3) & (rows < 30), rows, -1)).all()
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 processors")

@@ -50,7 +50,7 @@ def _show(group: "GroupInfo") -> None:
     console().print()
 
 
-@click.command("inspect")
+@click.command("inspect", short_help="Show what a file holds, and the operators that fit it.")
 @click.argument("file")
 @click.option("--check-finite", is_flag=True, help="Only name the first NaN, infinity or ±1e20, and exit with 1.")
 @options.printing

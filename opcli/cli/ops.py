@@ -44,7 +44,7 @@ def _show(operator: Operator) -> None:
     show(["Attribute", "Default", ""], rows)
 
 
-@click.command("ops")
+@click.command("ops", short_help="List the operators, or describe one.")
 @click.argument("name", metavar="[OP]", required=False)
 @options.json_option
 def command(name: str | None, as_json: bool) -> None:

@@ -20,12 +20,16 @@ def _loss(figures: dict[str, Any]) -> str:
     return "{rows:,} rows, sum {sum:.10g}, mean {mean:.6g}, perplexity {perplexity:.6g}".format(**figures)
 
 
+def _rate(gb_per_second: float) -> str:
+    return f"{gb_per_second:.2f}" if gb_per_second >= 0.01 else "<0.01"
+
+
 def _times(report: Report) -> list[list[object]]:
     seconds, moved = report.seconds, report.bytes["read"] + report.bytes["written"]
     rows: list[list[object]] = []
     for phase, spent in seconds.items():
         # Reads and writes overlap the kernels, so the waits for them say nothing of their speed.
-        rate = f"{moved / spent / 1e9:.3g}" if phase in ("kernel", "total") and spent else ""
+        rate = _rate(moved / spent / 1e9) if phase in ("kernel", "total") and spent else ""
         share = "" if phase == "total" else bar(spent / seconds["total"], 30)
         rows.append([phase, duration(spent), rate, text(share, "cyan")])
     return rows

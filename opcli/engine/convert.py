@@ -9,7 +9,7 @@ FLOAT32, FLOAT64, INT32, INT64 = map(np.dtype, ("f4", "f8", "i4", "i8"))
 
 
 def is_float(dtype: DType) -> bool:
-    return dtype.kind == "f" or dtype.name == "bfloat16"
+    return dtype.kind == "f" or dtype.type.__name__ == "bfloat16"
 
 
 def float_type(dtypes: list[DType]) -> DType:

@@ -82,23 +82,37 @@ def load_or(typing: Any, array: Any, row: Any, column: Any, fill: Any) -> Any:
     return (result, emit) if _is_matrix(array) else None
 
 
+def _emit_store(context: Any, builder: Any, signature: Any, args: Any) -> None:
+    """For the arguments (array, row, column, value), and perhaps the row `stop` up to which it may spill."""
+    array = signature.args[0]
+    vector = coerce(context, builder, args[3], signature.args[3], array.dtype)
+    address, left = _address(context, builder, signature, args)
+    address, align, room = builder.bitcast(address, vector.type.as_pointer()), array.dtype.bitwidth // 8, left
+    if len(args) > 4:
+        room = builder.sub(builder.mul(builder.sub(args[4], args[1]), builder.add(left, args[2])), args[2])
+    with builder.if_else(builder.icmp_signed(">=", room, I64(LANES)), likely=True) as (whole, part):
+        with whole:
+            builder.store(vector, address, align=align)
+        with part:
+            name = f"llvm.masked.store.{suffix(vector.type)}.p0"
+            call(builder, name, ir.VoidType(), vector, address, I32(align), _first_lanes(builder, left))
+
+
 @intrinsic
 def store(typing: Any, array: Any, row: Any, column: Any, value: Any) -> Any:
     """`array[row, column:column + LANES] = value`, rounded to the array's type."""
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        vector = coerce(context, builder, args[3], value, array.dtype)
-        address, left = _address(context, builder, signature, args)
-        address, align = builder.bitcast(address, vector.type.as_pointer()), array.dtype.bitwidth // 8
-        with builder.if_else(builder.icmp_signed(">=", left, I64(LANES)), likely=True) as (whole, part):
-            with whole:
-                builder.store(vector, address, align=align)
-            with part:
-                name = f"llvm.masked.store.{suffix(vector.type)}.p0"
-                call(builder, name, ir.VoidType(), vector, address, I32(align), _first_lanes(builder, left))
-
     usable = _is_matrix(array) and array.mutable
-    return (types.void(array, types.int64, types.int64, value), emit) if usable else None
+    return (types.void(array, types.int64, types.int64, value), _emit_store) if usable else None
+
+
+@intrinsic
+def store_over(typing: Any, array: Any, row: Any, column: Any, value: Any, stop: Any) -> Any:
+    """As `store`, where all that follows up to the row `stop` is yet to be written, and so may be spoilt.
+
+    Stopping at the end of a row takes a masked store, which costs tens of cycles on many processors.
+    """
+    usable = _is_matrix(array) and array.mutable
+    return (types.void(array, types.int64, types.int64, value, types.int64), _emit_store) if usable else None
 
 
 @intrinsic

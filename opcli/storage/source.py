@@ -20,7 +20,8 @@ RAGGED = (
 
 
 def check_type(label: str, dtype: DType) -> None:
-    if (dtype.kind in "biuf" and dtype.itemsize <= 8 and "float8" not in dtype.name) or dtype.name == "bfloat16":
+    name = dtype.type.__name__
+    if (dtype.kind in "biuf" and dtype.itemsize <= 8 and "float8" not in name) or name == "bfloat16":
         return
     if dtype.kind == "O":
         raise NotNumbers(f"{label} {RAGGED}")

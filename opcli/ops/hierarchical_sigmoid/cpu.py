@@ -23,7 +23,7 @@ from opcli.kernels.simd import (
     load,
     load_whole,
     prefetch_vector,
-    store,
+    store_over,
     store_whole,
     total,
     totals,
@@ -53,8 +53,8 @@ def default_paths(
             return i
         code = cast(label[i, 0] + classes, slots) >> lanes()
         for j in range(0, slots.shape[1], LANES):
-            store(slots, i, j, (code >> 1) - 1)
-            store(bits, i, j, code & 1)
+            store_over(slots, i, j, (code >> 1) - 1, stop)
+            store_over(bits, i, j, code & 1, stop)
             code >>= LANES
         if len(buckets):
             for j in range(slots.shape[1]):
@@ -153,7 +153,7 @@ def forward(
                 size = where(abs(z) > CLIP, CLIP, abs(z))
                 # softplus(z) − bit·z is softplus(±z), and softplus(v) = max(v, 0) + log1p(exp(−|v|)).
                 tail = log1p_unit(exp_nonpositive(-size))
-                store(pre_out, i, j, where(live, where(z > 0, size + tail, tail), unused))
+                store_over(pre_out, i, j, where(live, where(z > 0, size + tail, tail), unused), stop)
                 wrong_side = where(load(bits, i, j) == 1, -z, z) > 0
                 loss += where(live, where(wrong_side, size + tail, tail), 0)
             out[i, 0] = total(loss) + compat * LN2 * (slots.shape[1] - lengths[i - top])
@@ -193,7 +193,7 @@ def gradient(
                         return i
                 # sigmoid(z) − bit is ±sigmoid(±z), which does not cancel.
                 slope = where(where(is_one, -z, z) > 0, 1, small) / (1 + small) * dy[i, 0]
-                store(dz, i, j, where(cut & (not compat), 0, where(is_one, -slope, slope)))
+                store_over(dz, i, j, where(cut & (not compat), 0, where(is_one, -slope, slope)), stop)
         for i in range(top, bottom):
             c = 0
             while c + 4 * LANES <= width:
@@ -212,7 +212,7 @@ def gradient(
                 s0 = cast(0, x)
                 for j in range(lengths[i - top]):
                     s0 = fma(dz[i, j], load(w, slots[i, j], c), s0)
-                store(dx, i, c, s0)
+                store_over(dx, i, c, s0, stop)
                 c += LANES
     return -1
 

@@ -8,7 +8,7 @@ from opcli.kernels.functions import log, tol
 from opcli.kernels.jit import kernel
 from opcli.kernels.launch import Scratch, Threads
 from opcli.kernels.sampler import expected_counts, is_label
-from opcli.kernels.simd import LANES, cast, lanes, load, prefetch, store, where
+from opcli.kernels.simd import LANES, cast, lanes, load, prefetch, store_over, where
 from opcli.ops.job import Block, Pass, nothing
 from opcli.ops.sample_logits import own_classes
 from opcli.ops.sampling import drawn
@@ -49,10 +49,10 @@ def from_list(
             out[i, j] = logits[i, classes[0, j]]
         for j in range(true, columns, LANES):
             listed, gathered = load(classes, 0, j), load(out, i, j)
-            store(samples, i, j, listed)
-            store(probabilities, i, j, load(q, 0, j))
+            store_over(samples, i, j, listed, stop)
+            store_over(probabilities, i, j, load(q, 0, j), stop)
             masked = where(is_label(listed, labels, i), gathered - penalty, gathered)
-            store(out, i, j, tol(masked - load(log_q, 0, j)))
+            store_over(out, i, j, tol(masked - load(log_q, 0, j)), stop)
     return -1
 
 
@@ -74,7 +74,7 @@ def from_customized(
             hit = is_label(load(samples, i, j), labels, i) & (lanes() + j >= true) & remove_hits
             gathered, expected = load(out, i, j), load(q, i, j)
             value = tol(where(hit, gathered - HUGE, gathered) - tol(log(expected)))
-            store(out, i, j, where(hit & (expected == 0), cast(-HUGE, out), value))
+            store_over(out, i, j, where(hit & (expected == 0), cast(-HUGE, out), value), stop)
     return -1
 
 

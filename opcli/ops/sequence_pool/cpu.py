@@ -53,7 +53,7 @@ class Forward(Pass[Threads]):
 
     def _add(self, block: Block, cuts: list[int], piece: int, pieces: Pieces | None) -> None:
         x, offsets, out, attrs = block["X"], block.offsets, block["Out"], self.job.attrs
-        power, sums = POWERS[attrs["pooltype"]], Scratch((1, max(x.shape[1], 2 * LANES)), np.float64)
+        power, sums = POWERS[attrs["pooltype"]], Scratch((1, x.shape[1] + 2 * LANES), np.float64)
         kernel, flat = (add, ()) if x.shape[1] > LANES else (add_narrow, (x.reshape(1, -1),))
         args = offsets[:-1], offsets[1:], LONG * piece, power, attrs["pad_value"], sums, out
         self.on.run_between(kernel, cuts, x, block.rows.start, *args, *flat)
@@ -70,7 +70,7 @@ class Forward(Pass[Threads]):
         x, offsets, out, job = block["X"], block.offsets, block["Out"], self.job
         width, nan_wins = x.shape[1], not job.compat
         index = block.tensors.get("MaxIndex", np.empty((0, width), job.dtypes["MaxIndex"]))
-        common = job.attrs["pad_value"], Scratch((1, width), x.dtype), Scratch((1, width), np.int32)
+        common = job.attrs["pad_value"], Scratch((1, width + LANES), x.dtype), Scratch((1, width + LANES), np.int32)
         args = offsets[:-1], offsets[1:], LONG * piece, nan_wins, np.empty(0, bool), *common, out, index
         self.on.run_between(maximum, cuts, x, block.rows.start, *args)
         if pieces is None:

@@ -1,8 +1,8 @@
 """The CPU loops of sequence-pool.
 
-Row numbers count from the start of the whole tensor, and `x` holds its rows from `first` on. The reductions
-go through a sequence in bands of rows, and through a band one vector of columns at a time: the accumulator
-stays in a register, and a prefetch runs through memory in a straight line ahead of it.
+Row numbers count from the start of the whole tensor, and `x` holds its rows from `first` on. Sums read `x` in a
+straight line, which is what memory serves fastest. The maximum has more to carry, so it takes a band of rows one
+vector of columns at a time, in registers, while a prefetch runs in a straight line ahead of it.
 """
 
 import math
@@ -11,10 +11,24 @@ import numpy as np
 
 from opcli.host import Array
 from opcli.kernels.jit import helper, kernel
-from opcli.kernels.simd import LANES, cast, load, prefetch, prefetch_vector, store, stream, until_aligned, where
+from opcli.kernels.simd import (
+    LANES,
+    cast,
+    load,
+    load_whole,
+    prefetch,
+    prefetch_vector,
+    store,
+    store_over,
+    store_whole,
+    stream,
+    until_aligned,
+    where,
+)
 
 BAND = 2048  # entries
 AHEAD = 4096  # entries
+NEAR = 512  # entries; enough where the reads themselves run in a straight line
 
 
 @helper
@@ -64,7 +78,8 @@ def add_narrow(
             prefetch_vector(flat, 0, at + AHEAD)
             total += cast(load(flat, 0, at), sums)
             at += width
-        store(out, s, 0, divided(total, divisor(end - begin, power), out) if end > begin else cast(pad, sums))
+        mean = divided(total, divisor(end - begin, power), out) if end > begin else cast(pad, sums)
+        store_over(out, s, 0, mean, stop)
 
 
 @kernel
@@ -81,29 +96,24 @@ def add(
     sums: Array,
     out: Array,
 ) -> None:
-    """Sum, in float64, each sequence that lies in `x` and has at most `longest` rows."""
+    """Sum, in float64, each sequence that lies in `x` and has at most `longest` rows.
+
+    The rows of `out` for the other sequences are spoilt. `sums` has a vector to spare.
+    """
     width = x.shape[1]
-    band = max(BAND // width, 8)
     for s in range(start, stop):
         begin, end = begins[s] - first, ends[s] - first
         if begin < 0 or end > len(x) or end - begin > longest:
             continue
-        count, top, ahead = divisor(end - begin, power), begin, begin * width + AHEAD
-        while True:
-            bottom = min(top + band, end)
+        for c in range(0, width, LANES):
+            store_whole(sums, 0, c, 0)
+        for row in range(begin, end):
             for c in range(0, width, LANES):
-                total, step = load(sums, 0, c) if top > begin else cast(0, sums), min(width - c, LANES)
-                for row in range(top, bottom):
-                    prefetch_vector(x, 0, ahead)
-                    ahead += step
-                    total += cast(load(x, row, c), sums)
-                if bottom < end:
-                    store(sums, 0, c, total)
-                else:
-                    store(out, s, c, divided(total, count, out) if end > begin else cast(pad, sums))
-            if bottom == end:
-                break
-            top = bottom
+                prefetch_vector(x, row, c + NEAR)
+                store_whole(sums, 0, c, load_whole(sums, 0, c) + cast(load(x, row, c), sums))
+        count = divisor(end - begin, power)
+        for c in range(0, width, LANES):
+            store_over(out, s, c, divided(load_whole(sums, 0, c), count, out) if end > begin else cast(pad, sums), stop)
 
 
 @kernel
@@ -151,9 +161,9 @@ def maximum(
                     store(values, 0, c, best)
                     store(rows, 0, c, where_best)
                 else:
-                    store(out, s, c, best)
+                    store_over(out, s, c, best, stop)
                     if len(index):
-                        store(index, s, c, cast(where_best, index) + (begins[s] if end > begin else -1))
+                        store_over(index, s, c, cast(where_best, index) + (begins[s] if end > begin else -1), stop)
             if bottom == end:
                 break
             top = bottom

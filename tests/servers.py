@@ -19,7 +19,7 @@ def free_port():
 def program(name):
     found = shutil.which(name)
     if not found:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{name} is not on PATH; .ci/run installs it")
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{name} is not on PATH")
     return found
 
 

@@ -102,3 +102,4 @@ def launch(kernel, args, grid, block, *rest):
 
 
 dispatcher._Kernel.launch = launch
+vars(np).pop("row_stack", None)  # as in NumPy 2.5, whichever is installed

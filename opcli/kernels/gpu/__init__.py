@@ -7,8 +7,10 @@ float64 arithmetic into a float32 kernel. A kernel that meets a bad index calls 
 import math
 import threading
 from collections.abc import Callable
-from typing import Any, TypeVar
+from types import FunctionType
+from typing import Any, TypeVar, cast
 
+import numpy as np
 from numba import config, cuda
 
 from opcli.host import Array
@@ -20,13 +22,24 @@ SIMULATED = bool(config.ENABLE_CUDASIM)
 # the paths that split their work.
 WARP, BLOCK = (4, 8) if SIMULATED else (32, 256)
 
+if not SIMULATED:  # numba-cuda 0.30 cannot compile without this alias, which NumPy 2.5 has dropped
+    vars(np).setdefault("row_stack", np.vstack)
+
 
 def kernel(function: F) -> Any:
     return cuda.jit(function)
 
 
 def device(function: F) -> F:
-    return cuda.jit(device=True)(function)
+    if not SIMULATED:
+        return cuda.jit(device=True)(function)
+    from numba.cuda.simulator.kernel import _get_kernel_context
+
+    def call(*args: Any) -> Any:
+        """With globals of its own. In Numba's built-in simulator, threads race to swap `cuda` in the module's."""
+        return FunctionType(function.__code__, {**function.__globals__, "cuda": _get_kernel_context()})(*args)
+
+    return cast(F, call)
 
 
 def team_for(width: int) -> int:

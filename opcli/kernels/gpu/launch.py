@@ -20,6 +20,7 @@ SIMULATED_GRID = 3
 if SIMULATED:
     sys.setswitchinterval(1e-4)  # its barriers poll while they hold the GIL
     warnings.filterwarnings("ignore", category=RuntimeWarning, module="opcli")  # a GPU makes NaN silently
+    warnings.filterwarnings("ignore", message="Simulator timings are bogus")
 warnings.filterwarnings("ignore", message=".*Grid size .* will likely result in GPU under-utilization")
 
 _compiled: set[tuple[Any, ...]] = set()

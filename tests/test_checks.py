@@ -235,7 +235,9 @@ def test_inspect():
     assert all(words in out for words in ("[bold]", "a[/]", "deflate", "complex", "opcli run sequence-pool in.h5"))
 
 
-@pytest.mark.parametrize("path", sorted({*SAMPLES.glob("*.[hn]*")} - {SAMPLES / "python-words.npz"}), ids=lambda path: path.name)
+@pytest.mark.parametrize(
+    "path", sorted({*SAMPLES.glob("*.[hn]*")} - {SAMPLES / "python-words.npz"}), ids=lambda path: path.name
+)
 def test_inspect_gives_commands_that_run(path):
     commands = [fit["command"] for fit in cli("inspect", path, "--json").json["groups"][0]["fits"]]
     assert commands

@@ -45,7 +45,7 @@ class GpuRig(Rig):
 
     def flush(self, stream: Any = None) -> None:
         """On the default stream, which is PyTorch's too, unless another is given."""
-        for _ in range(FLUSHES):
+        for _ in range(0 if self.simulated else FLUSHES):
             self._copy(stream or self.gpu.cuda.default_stream())
 
     def timer(self, request: Request, tensors: Tensors) -> Callable[[], float]:

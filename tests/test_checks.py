@@ -263,3 +263,18 @@ def test_a_link_back_up_is_not_followed():
     with h5py.File(save("in.h5", {f"g/{name}": value for name, value in POOL.items()}), "r+") as file:
         file["g/up"] = h5py.SoftLink("/")
     assert len(cli("inspect", "in.h5", "--json").json["groups"]) == 2
+
+
+def test_a_named_type_is_no_damage():
+    with h5py.File(save("in.h5", POOL), "a") as file:
+        file["kind"] = np.dtype([("step", "i8")])
+    assert "named type" in cli("inspect", "in.h5").out
+    assert cli("inspect", "in.h5", "--check-finite", "--json").json["finite"]
+    assert "2 of 2 tensors match" in cli("compare", "in.h5", "in.h5").out
+
+
+def test_a_member_that_is_no_tensor_hides_no_later_nan_and_is_not_vouched_for():
+    log = np.zeros(2, [("loss", "f4")])
+    save("in.h5", {"step_0/log": log, "step_0/X": [1.0], "step_1/X": [np.nan]})
+    assert "step_1: X[0] is nan" in cli("inspect", "in.h5", "--check-finite", status=1).out
+    assert "log has a compound type" in cli("inspect", "in.h5:/step_0", "--check-finite", status=2).err

@@ -151,21 +151,22 @@ def describe(group: Container, files: Files) -> GroupInfo:
 
 def check_finite(text: str, files: Files) -> tuple[Finding | None, int]:
     """The first bad value, and the number of tensors that were looked at."""
-    count = 0
+    count, unreadable = 0, list[NotNumbers]()
     for group in each_group(text, files):
         for name in walk.tensors(group):
             try:
                 bad = first_bad(_open(group, name))
             except NotNumbers as error:
-                if error.text:
-                    continue
-                raise
+                unreadable += [] if error.text or unreadable else [error]
+                continue
             count += 1
             if bad:
                 sequence: list[int] = []
                 with contextlib.suppress(InputError):
                     sequence = sequence_of((bad[0] or [0])[0], _levels(group, name))
                 return Finding(group.label, name, *bad, sequence), count
+    if unreadable:
+        raise InputError(f"the {count:,} tensors are finite, but a NaN could hide in what is not one: {unreadable[0]}")
     if count == 0:
         raise InputError(f"{text} holds no tensor, so there is nothing to check")
     return None, count

@@ -9,7 +9,7 @@ import numpy as np
 from opcli.engine.convert import INT32, INT64, convert
 from opcli.engine.offsets import as_column
 from opcli.host import Array, DType, Shape, memory
-from opcli.ops.declare import Kind, Tensor
+from opcli.ops.declare import Kind, Role, Tensor
 from opcli.ops.job import Job
 from opcli.storage.source import ArraySource, Source
 
@@ -92,7 +92,12 @@ def fit(tensor: Tensor, source: Source, job: Job) -> tuple[Source, Shape]:
             shape = shape[: len(axes)]
     columns_fit = all(size == 1 for axis, size in zip(named, shape, strict=False) if axis == "1")
     if len(shape) < len(named) or (not is_open and len(shape) > len(named)) or not columns_fit:
-        raise job.refusal(f"{tensor.name} has the shape {list(source.shape)}, but it must be [{', '.join(axes)}]")
+        problem = f"{tensor.name} has the shape {list(source.shape)}, but it must be [{', '.join(axes)}]"
+        if len(shape) > len(named) and tensor.role is Role.ROW:
+            problem += ". Merge its leading axes into rows"
+        elif not columns_fit and tensor.below:
+            problem += ". If it is one-hot, save its argmax(1)"
+        raise job.refusal(problem)
     for axis, size, noun in zip(named, shape, AXES, strict=False):
         if axis != "1":
             job.fix(axis, size, f"the {noun} of {tensor.name}")

@@ -52,8 +52,10 @@ class Offsets:
     def _hint(self, total: int) -> str:
         values = self._read(0, min(self.source.rows, WINDOW))
         if self.lengths:
-            looks_so = len(values) > 1 and values[0] == 0 and values[-1] == total
-            return ". These look like offsets: name them X@LOD0" if looks_so else ""
+            if len(values) > 1 and values[0] == 0 and values[-1] == total:
+                return ". These look like offsets: name them X@LOD0"
+            padded = ". This looks like a padded batch: save np.concatenate([x[:n] for x, n in zip(X, lengths)]) as X"
+            return padded if self.sequences == total else ""
         if values.sum() == total:
             return ". These look like lengths: name them X_lengths, or bind them with --input X_lengths=..."
         return ". They look 1-based: subtract 1" if values[0] == 1 and values[-1] == total + 1 else ""

@@ -57,7 +57,7 @@ class Group(Container):
     def is_group(self, name: str) -> bool:
         with reading(self.label_of(name)):
             try:
-                return not isinstance(self._group[name], h5py.Dataset)
+                return isinstance(self._group[name], h5py.Group)
             except (KeyError, RuntimeError):  # a dangling link is refused only if it is wanted
                 return False
 
@@ -107,7 +107,9 @@ class Group(Container):
     def _open(self, name: str) -> Source:
         dataset, label = self._member(name), self.label_of(name)
         if not isinstance(dataset, h5py.Dataset) or dataset.shape is None:
-            raise NotNumbers(f"{label} is a group or has no data, and a tensor is wanted", text=True)
+            raise NotNumbers(
+                f"{label} is a group, a named type or an empty dataspace, and a tensor is wanted", text=True
+            )
         if h5py.check_string_dtype(dataset.dtype):
             raise NotNumbers(f"{label} holds text, not real numbers", text=True)
         matlab = plain(dataset.attrs.get("MATLAB_class"))

@@ -1,5 +1,6 @@
 """Remote prefetch: against nginx and SeaweedFS, and against a server that misbehaves on purpose."""
 
+import gc
 import json
 import os
 import threading
@@ -159,6 +160,24 @@ def test_passing_faults_are_retried(unreliable, mood):
 def test_lasting_faults_are_refused(unreliable, mood, saying, suffix):
     unreliable.mood = lambda number, start: mood if start > 20_000_000 else ""
     refused("hsigmoid", save("in.h5", BATCH), *epmap(unreliable.url, suffix), saying=[f"b{suffix}", saying])
+
+
+@pytest.mark.parametrize("suffix", [".h5", ".gz.h5"])
+def test_h5py_garbage_on_another_thread_stalls_no_read(unreliable, suffix, monkeypatch):
+    monkeypatch.setattr(remote, "TRIES", 1)
+    monkeypatch.setattr(remote, "TIME_OUT", 5)
+    spaces = [h5py.h5s.create_simple((1,)) for _ in range(2000)]
+
+    def litter(number, start):
+        cycle = [spaces.pop()]
+        cycle.append(cycle)
+        del cycle
+        _ = [[] for _ in range(5000)]  # enough objects to set the collector off
+        return ""
+
+    unreliable.mood = litter
+    assert_as_local(run("hsigmoid", save("in.h5", BATCH), *epmap(unreliable.url, suffix)), False)
+    assert gc.isenabled()
 
 
 def test_a_silent_server_times_out(unreliable, monkeypatch):

@@ -1,7 +1,9 @@
 """A remote file as a file object, from which a format's library reads its headers and its chunks."""
 
+import gc
 import io
 import os
+import threading
 from bisect import bisect_right
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,6 +16,27 @@ from opcli.storage.remote import RemoteBytes
 
 PAGE = 1024  # small reads are rounded to this, and kept
 LARGEST_REQUEST = 4 << 20
+
+
+_pauses: list[bool] = []  # for each one in force, whether the collector was on before it
+_pausing = threading.Lock()
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """Surrounds any use of a remote file by h5py, which holds its global lock while it waits for the network.
+
+    Freeing an h5py object takes that lock, so a garbage collection on fsspec's thread would stall the read.
+    """
+    with _pausing:
+        _pauses.append(gc.isenabled())
+        gc.disable()
+    try:
+        yield
+    finally:
+        with _pausing:
+            if _pauses.pop():  # only the oldest can be true, and it goes last
+                gc.enable()
 
 
 class RemoteFile(io.RawIOBase):

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from itertools import accumulate
 from pathlib import Path
@@ -14,7 +14,7 @@ from opcli.host import Array
 from opcli.storage import npy, paddle
 from opcli.storage.files import Files, is_hdf5, parse
 from opcli.storage.remote import RemoteBytes, is_url, redacted
-from opcli.storage.remote_file import RemoteFile
+from opcli.storage.remote_file import RemoteFile, collector_paused
 from opcli.storage.source import Container, Source, reading
 
 
@@ -29,11 +29,13 @@ class Shard:
 
 
 @contextmanager
-def _true_cause(remote: RemoteBytes | None) -> Iterator[None]:
+def _fetching(remote: RemoteBytes | None) -> Iterator[None]:
+    """Surrounds each use of a shard. If it is remote and a read fails, that is the cause to name."""
     if remote:
         remote.failure = None
     try:
-        yield
+        with collector_paused() if remote else nullcontext():
+            yield
     except InputError:
         if remote and remote.failure:
             raise remote.failure from None
@@ -43,7 +45,7 @@ def _true_cause(remote: RemoteBytes | None) -> Iterator[None]:
 def _open_url(url: str) -> Container:
     data = RemoteBytes(url)
     file, label = RemoteFile(data), data.label
-    with _true_cause(data), reading(label):
+    with _fetching(data), reading(label):
         head = file.read(32)
         if head.startswith(b"\x93NUMPY"):
             container = npy.open_npy(file, data, label, Path(label).stem)
@@ -69,7 +71,7 @@ def open_shard(place: str, table: str, files: Files) -> Shard:
         location = parse(place)
         container, shown = files.container(location), str(replace(location, path=Path(os.path.abspath(location.path))))
     remote = container.remote
-    with _true_cause(remote):
+    with _fetching(remote):
         found = (container, container.names()[0]) if container.single else container.locate(table)
         if not found:
             raise InputError(
@@ -104,7 +106,7 @@ class Sharded(Source):
         for shard, start, begin, end in zip(self.shards, self.starts, cuts, cuts[1:], strict=False):
             if end > begin:
                 shard.source.threads, shard.source.scattered = self.threads, self.scattered
-                with _true_cause(shard.remote):
+                with _fetching(shard.remote):
                     taken[begin:end] = shard.source.take(rows[begin:end] - start)
                 shard.source.verify()
                 if shard.remote:

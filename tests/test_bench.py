@@ -7,6 +7,7 @@ import json
 import os
 from pathlib import Path
 
+import numpy as np
 import pytest
 from helpers import POOL, SAMPLES, cli, save
 
@@ -97,3 +98,9 @@ def test_a_name_stays_text_in_csv():
 )
 def test_refusals(flags, saying):
     assert saying in cli(*ONE, *flags.split(), status=2).err
+
+
+def test_a_slope_that_overflows_float32_is_no_false_alarm():
+    path = save("in.h5", {"X": np.float32([[1e-42, 1], [0.5, 0.5]]), "Label": [0, 1]})
+    rows = cli("bench", "cross-entropy", path, "--seconds", 0, "--json").json["rows"]
+    assert [row["problem"] for row in rows] == ["", ""]

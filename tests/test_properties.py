@@ -75,7 +75,6 @@ def test_sample_logits(rng, dtype, rows, classes, true, seed, memory):
 @given(seeds, dtypes, st.integers(0, 200), st.integers(1, 50), memories)
 def test_cross_entropy(rng, dtype, rows, classes, memory):
     tensors = {"X": rng.random((rows, classes)) ** 9, "Label": rng.integers(0, classes, (rows, 1))}
-    tensors["X"] = tensors["X"].clip(1e-30)  # a smaller one overflows in float32, and not in the reference
     agree("cross-entropy", tensors, rng, dtype, memory)
 
 

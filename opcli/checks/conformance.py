@@ -20,13 +20,13 @@ def _as_type(tensors: Tensors, dtype: str) -> Tensors:
 
 
 def reference(operator: Operator, tensors: Tensors, attrs: Attrs, grad: bool, compat: bool = False) -> Tensors:
-    """The reference's results, worked out in float64 and rounded to the inputs' type."""
+    """The reference's results, worked out in float64 and rounded to the inputs' type, which it gets as `dtype`."""
     module = operator.module("reference")
-    settings = {attribute.name: attribute.default for attribute in operator.attributes} | attrs
-    single = all(value.dtype == np.float32 for value in tensors.values() if value.dtype.kind == "f")
+    dtype = "f4" if all(value.dtype == np.float32 for value in tensors.values() if value.dtype.kind == "f") else "f8"
+    settings = {attribute.name: attribute.default for attribute in operator.attributes} | attrs | {"dtype": dtype}
     with np.errstate(all="ignore"):
         results = (module.gradient if grad else module.forward)(_as_type(tensors, "f8"), settings, compat)
-        return _as_type(results, "f4" if single else "f8")
+        return _as_type(results, dtype)
 
 
 def cases_of(operator: Operator, compat: bool = False) -> list[Case]:

@@ -11,7 +11,8 @@ def forward(t: Tensors, attrs: Attrs, compat: bool) -> Tensors:
 
 
 def gradient(t: Tensors, attrs: Attrs, compat: bool) -> Tensors:
-    slope = -tol(t["Y@GRAD"] / np.take_along_axis(t["X"], t["Label"], 1))
+    quotient = t["Y@GRAD"] / np.take_along_axis(t["X"], t["Label"], 1)
+    slope = -tol(quotient.astype(attrs["dtype"]))  # it may overflow in float32 alone
     dx = np.zeros_like(t["X"])
     np.put_along_axis(dx, t["Label"], np.where(t["Y@GRAD"] == 0, 0, slope), 1)
     return {"X@GRAD": dx}

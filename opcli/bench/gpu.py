@@ -24,7 +24,7 @@ class GpuRig(Rig):
         super().__init__()
         self.gpu = gpu = open_gpu(Clock())
         self.name, self.simulated = gpu.name, gpu.simulated
-        self._probe = [gpu.cuda.device_array(16 if self.simulated else PROBE, np.uint8) for _ in range(2)]
+        self._probe = [] if self.simulated else [gpu.cuda.device_array(PROBE, np.uint8) for _ in range(2)]
 
     def _copy(self, stream: Any) -> None:
         self._probe[0].copy_to_device(self._probe[1], stream=stream)

@@ -151,13 +151,15 @@ def describe(group: Container, files: Files) -> GroupInfo:
 
 def check_finite(text: str, files: Files) -> tuple[Finding | None, int]:
     """The first bad value, and the number of tensors that were looked at."""
-    count, unreadable = 0, list[NotNumbers]()
+    count = 0
+    unreadable: NotNumbers | None = None
     for group in each_group(text, files):
         for name in walk.tensors(group):
             try:
                 bad = first_bad(_open(group, name))
             except NotNumbers as error:
-                unreadable += [] if error.text or unreadable else [error]
+                if not error.text:
+                    unreadable = unreadable or error
                 continue
             count += 1
             if bad:
@@ -166,7 +168,7 @@ def check_finite(text: str, files: Files) -> tuple[Finding | None, int]:
                     sequence = sequence_of((bad[0] or [0])[0], _levels(group, name))
                 return Finding(group.label, name, *bad, sequence), count
     if unreadable:
-        raise InputError(f"the {count:,} tensors are finite, but a NaN could hide in what is not one: {unreadable[0]}")
+        raise InputError(f"the {count:,} tensors are finite, but a NaN could hide in what is not one: {unreadable}")
     if count == 0:
         raise InputError(f"{text} holds no tensor, so there is nothing to check")
     return None, count

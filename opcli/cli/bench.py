@@ -163,8 +163,9 @@ def command(operator: str | None, source: str | None, against: tuple[str, ...], 
             if time.monotonic() > probed + PROBE_EVERY:
                 limits = {threads: limit | rig.bandwidth(threads) for threads, limit in limits.items()}
                 probed = time.monotonic()
-    for row in rows if limits else ():
-        row.hold_against(limits[row.threads])
+    if not rig.simulated:
+        for row in rows:
+            row.hold_against(limits[row.threads])
     host = machine.describe([*against, *["numba-cuda"] * (given["device"] == "gpu")])
     data = {"device": rig.name, "simulated": rig.simulated, "machine": host, "bandwidth": limits, "rows": rows}
     title = f"opcli on {host['cpu']}, {host['cores']} cores" if given["device"] == "cpu" else f"opcli on {rig.name}"

@@ -70,6 +70,7 @@ class Forward(Pass[Threads]):
         x, offsets, out, job = block["X"], block.offsets, block["Out"], self.job
         width, nan_wins = x.shape[1], not job.compat
         index = block.tensors.get("MaxIndex", np.empty((0, width), job.dtypes["MaxIndex"]))
+        # With a vector to spare, the scratch rows need no masked store.
         common = job.attrs["pad_value"], Scratch((1, width + LANES), x.dtype), Scratch((1, width + LANES), np.int32)
         args = offsets[:-1], offsets[1:], LONG * piece, nan_wins, np.empty(0, bool), *common, out, index
         self.on.run_between(maximum, cuts, x, block.rows.start, *args)

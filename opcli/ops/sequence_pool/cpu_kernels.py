@@ -78,8 +78,8 @@ def add_narrow(
             prefetch_vector(flat, 0, at + AHEAD)
             total += cast(load(flat, 0, at), sums)
             at += width
-        mean = divided(total, divisor(end - begin, power), out) if end > begin else cast(pad, sums)
-        store_over(out, s, 0, mean, stop)
+        pooled = divided(total, divisor(end - begin, power), out) if end > begin else cast(pad, sums)
+        store_over(out, s, 0, pooled, stop)
 
 
 @kernel

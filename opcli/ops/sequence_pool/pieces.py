@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from opcli.host import Array
+from opcli.host import Array, distinct
 from opcli.ops.job import Block
 
 
@@ -40,5 +40,5 @@ def cut_into_pieces(block: Block, longest: int, piece: int) -> Pieces | None:
     found = found[(ends - begins > longest) | (begins < rows.start) | (ends > rows.stop)]
     if len(found) == 0:
         return None
-    found = found[np.diff(found, prepend=-1) > 0]
+    found = distinct(found)
     return subdivide(found, np.maximum(offsets[found], rows.start), np.minimum(offsets[found + 1], rows.stop), piece)

@@ -1,12 +1,22 @@
 """Batch evaluation of PaddlePaddle Fluid operators on Numba kernels."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from functools import cache
 from typing import Any
 
-from opcli.errors import InputError
+from opcli.errors import InputError, UnusedWarning
 from opcli.version import VERSION as __version__
 
-__all__ = ["InputError", "__version__", "run"]
+__all__ = ["InputError", "UnusedWarning", "__version__", "run"]
+_ALL = frozenset[str]()  # no gradient is unwanted
+
+
+@cache
+def _evaluator() -> Any:
+    """Imported at the first call, so that `--help` stays quick."""
+    from opcli.engine.in_memory import evaluate
+
+    return evaluate
 
 
 def run(
@@ -19,22 +29,20 @@ def run(
     threads: int | None = None,
     memory: str | int | None = None,
     compat: str | None = None,
+    uint16: str | None = None,
+    ignore: Iterable[str] = (),
     **attributes: Any,
 ) -> dict[str, Any]:
     """Evaluate an operator, or with `grad` its gradient, and return its outputs by name.
 
     Names, checks and kernels are those of `opcli run`, and `tensors` is never modified. With `device="gpu"`,
     tensors may already be on the GPU, and the results then stay there. Bad input raises `InputError`.
+    A tensor that is not used gives an `UnusedWarning`, unless `ignore` names it.
 
         >>> run("sequence-pool", {"X": [1.0, 2.0, 5.0], "X@LOD0": [0, 2, 3]}, pooltype="SUM")["Out"]
         array([3., 5.])
     """
-    from opcli.engine.in_memory import BUDGET, prepare
-    from opcli.engine.request import Request
-    from opcli.host.memory import parse_size
-
-    budget = BUDGET if memory is None else parse_size(memory)
-    request = Request(
-        operator, grad, grad_ones, attributes, device=device, threads=threads, memory=budget, compat=compat
+    left_out = (ignore,) if isinstance(ignore, str) else tuple(ignore)
+    return _evaluator()(
+        operator, tensors, (grad, grad_ones, device, threads, memory, compat, uint16, left_out, _ALL), attributes
     )
-    return prepare(request, tensors)()

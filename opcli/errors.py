@@ -2,7 +2,7 @@
 
 
 class InputError(ValueError):
-    """The input cannot be evaluated. The message names the cause and, where there is one, the mend."""
+    """The input cannot be evaluated. The message names the cause and, where there is one, the fix."""
 
 
 class NotNumbers(InputError):
@@ -20,3 +20,11 @@ class MissingAttribute(InputError):
     def __init__(self, message: object, name: str = "") -> None:
         super().__init__(str(message))
         self.name = name
+
+
+class UnusedWarning(UserWarning):
+    """A tensor that was given takes no part in the result."""
+
+
+class UnknownFormat(InputError):
+    """A file is in no format that opcli reads."""

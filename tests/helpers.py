@@ -4,6 +4,7 @@ import contextlib
 import io
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -15,7 +16,9 @@ import numpy as np
 import pytest
 
 from opcli import ops
-from opcli.checks.conformance import suite
+from opcli.checks.conformance import refusals_of, suite
+from opcli.checks.reference import reference
+from opcli.checks.rounding import tolerances
 from opcli.cli import invoke
 from opcli.cli.console import console
 
@@ -23,6 +26,7 @@ ROOT = Path(__file__).resolve().parent.parent
 SAMPLES = ROOT / "sample_data"
 COMMAND = [sys.executable, "-m", "opcli"]
 POOL = {"X": np.float32([[1, 2], [3, 4], [5, 9]]), "X@LOD0": np.array([0, 2, 3])}
+FAULTY = "uneven-tree|clipped|custom-tree-f|max-nan|soft-f"
 POOLED = [[2, 3], [5, 9]]
 
 
@@ -119,19 +123,39 @@ def assert_close(actual, expected, slack=1):
             np.testing.assert_array_equal(got, want, name)
 
 
-def conformance_runs(module="cpu"):
-    """Each case in each type and direction, and under --compat where Paddle's results differ."""
-    for operator in (operator for operator in ops.operators() if operator.has_module(module)):
-        plain = {each.name: each for each in suite(operator)}
-        for each in [*plain.values(), *suite(operator, compat=True)]:
-            for grad in (False, True)[: 1 + bool(operator.differentiated)]:
-                if each.compat and each.name in plain:
-                    ours, theirs = plain[each.name].expected(grad), each.expected(grad)
-                    if all(np.array_equal(ours[name], theirs[name], equal_nan=True) for name in ours):
-                        continue
-                yield pytest.param(
-                    each, grad, id=f"{operator.name}:{each.name}{':grad' * grad}{':compat' * each.compat}"
-                )
+def operators_on(module):
+    return [operator for operator in ops.operators() if operator.passes(module)]
+
+
+def conformance_runs(module="cpu", keep=lambda each: True):
+    """Each case in each type, and under --compat where Paddle's results can differ."""
+    for operator in operators_on(module):
+        compat = [
+            each for each in suite(operator, True, ["float32"]) if each.case.compat_only or re.search(FAULTY, each.name)
+        ]
+        for each in filter(keep, (*suite(operator), *compat)):
+            yield pytest.param(each, id=f"{operator.name}:{each.name}{':compat' * each.compat}")
+
+
+def assert_conforms(problem, grad, actual):
+    """The reference's tensors and no others, each entry within a third of what a port is allowed."""
+    expected, allowed = reference(problem, grad), tolerances(problem, grad)
+    assert set(actual) == set(expected)
+    for name, want in expected.items():
+        got = np.asarray(actual[name])
+        assert (got.shape, got.dtype) == (want.shape, want.dtype), name
+        with np.errstate(all="ignore"):
+            close = np.abs(got - want) <= allowed[name] / 3 if name in allowed else False
+        wrong = np.argwhere(~(close | (got == want) | ((got != got) & (want != want))))
+        assert not len(wrong), (
+            f"{name}{wrong[0]} is {got[tuple(wrong[0])]}, not {want[tuple(wrong[0])]}, of {len(wrong)}"
+        )
+
+
+def refusal_runs(module="cpu"):
+    for operator in operators_on(module):
+        for each in refusals_of(operator):
+            yield pytest.param(operator.name, each, id=f"{operator.name}:{each.words}{':grad' * each.grad}")
 
 
 def recorded_runs():

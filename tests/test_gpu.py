@@ -1,45 +1,158 @@
-"""The proofs that need no GPU. Their settings exclude each other, so each gets its own process."""
+"""The compiled GPU kernels and their host code: on the PTX runner, or with OPCLI_TEST_GPU=card on a real card."""
 
-import importlib.util
+import itertools
 import os
-import subprocess
-import sys
+import zlib
 
+import numpy as np
 import pytest
-from helpers import POOL, ROOT, environment, finish, save, spawn
-from servers import program
+from helpers import (
+    assert_close,
+    assert_conforms,
+    assert_recorded,
+    cli,
+    conformance_runs,
+    operators_on,
+    recorded_runs,
+    refusal_runs,
+    run,
+)
+from inputs import LARGE, large
+from ptx.driver import ORDERS, Runner, installed
+
+import opcli
+from opcli.checks.conformance import Conformance, cases_of, directions, is_small, random_cases
+from opcli.checks.reference import reference
+from opcli.host import named_dtype
+from opcli.kernels.gpu.card import DeviceArray, open_card
+from opcli.kernels.gpu.launch import stream_of
+
+ON_CARD = os.environ.get("OPCLI_TEST_GPU") == "card"
+needs_card = pytest.mark.skipif(not ON_CARD, reason="it is too large for the PTX runner, or needs PyTorch on a card")
 
 
-def pytest_in_a_process(file, *options, **settings):
-    command = [sys.executable, "-m", "pytest", "-q", "-n", "2", f"tests/gpu/{file}", *options]
-    done = subprocess.run(command, cwd=ROOT, env=environment(**settings), capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout[-6000:] + done.stderr
+@pytest.fixture(autouse=True)
+def gpu(request):
+    """Each test gets one of the orders of the streams, and of the threads."""
+    if ON_CARD:
+        yield None
+        return
+    pytest.importorskip("numba_cuda")
+    choice = zlib.crc32(request.node.name.encode())
+    with installed(Runner(ORDERS[choice % 3], choice & 4 > 0)) as runner:
+        yield runner
 
 
-def require_numba_cuda():
-    if importlib.util.find_spec("numba_cuda") is None and not os.environ.get("CI"):
-        pytest.skip("numba-cuda is not installed, so the kernels are not compiled")
+def on_card(tensors):
+    card = open_card()
+    with card.driver:
+        return {name: stream_of(card, card.kernels).put(np.asarray(value)) for name, value in tensors.items()}
 
 
-def test_kernels_run_on_the_simulator_and_compile_for_real_cards(tmp_path):
-    noted = tmp_path / "signatures"
-    pytest_in_a_process("test_kernels.py", NUMBA_ENABLE_CUDASIM=1, OPCLI_SIGNATURES=noted)
-    require_numba_cuda()
-    pytest_in_a_process("test_compile.py", NUMBA_ENABLE_CUDASIM=0, OPCLI_SIGNATURES=noted)
+def call(problem, grad, tensors, **options):
+    compat = "paddle" if problem.compat else None
+    return opcli.run(problem.operator.name, tensors, grad=grad, device="gpu", compat=compat, **problem.attrs, **options)
 
 
-def test_the_host_code_runs_on_numba_cuda_with_a_mock_driver(tmp_path):
-    require_numba_cuda()
-    driver, folder = tmp_path / "libcuda.so.1", ROOT / "tests" / "gpu"
-    flags = "-shared", "-fPIC", "-Wl,-Bsymbolic,-soname,libcuda.so.1"
-    subprocess.run([program("cc"), *flags, "-o", driver, folder / "mock_driver.c", "-ldl"], check=True)
-    settings = {"NUMBA_CUDA_DRIVER": driver, "LD_LIBRARY_PATH": tmp_path, "NUMBA_ENABLE_CUDASIM": 0}
-    chosen = "not (large_jobs or 32_bits or recorded or bench or float64)"
-    options = "-p", "interpreter", "-k", chosen, "-W", "ignore"
-    pytest_in_a_process("test_kernels.py", *options, PYTHONPATH=f"{ROOT}:{folder}", **settings)
+def is_worth_compiling(each):
+    """Each type needs kernels of its own, so the runner takes the types other than float32 on one case only."""
+    return ON_CARD or each.dtype in ("", "float32") or each.case.name == cases_of(each.operator)[0].name
 
 
-def test_without_a_gpu_the_run_is_refused(here):
-    hidden = {"CUDA_VISIBLE_DEVICES": "", "NUMBA_ENABLE_CUDASIM": 0}
-    ran = finish(spawn("run", "sequence-pool", save("in.h5", POOL), "--device", "gpu", env=hidden), status=2)
-    assert "no usable GPU" in ran.err and os.listdir() == ["in.h5"]
+@pytest.mark.parametrize("each", list(conformance_runs("cuda", is_worth_compiling)))
+def test_cases(each):
+    """From the host; then on the card, the second time with a kept plan; then a few rows at a time."""
+    problem = each.problem()
+    for grad in directions(each.operator):
+        tensors = problem.inputs(grad)
+        assert_conforms(problem, grad, first := call(problem, grad, tensors))
+        others = [call(problem, grad, on_card(tensors)) for _ in range(2)]
+        assert all(type(value) is DeviceArray for value in others[-1].values() if value.shape)
+        for results in others + ([call(problem, grad, tensors, memory=900)] if is_small(each.case) else []):
+            assert_close(results, first, slack=10)
+
+
+@pytest.mark.parametrize(("operator", "refusal"), list(refusal_runs("cuda")))
+def test_refusals(operator, refusal):
+    for tensors in (refusal.tensors, on_card(refusal.tensors)):
+        with pytest.raises(opcli.InputError) as caught:
+            opcli.run(operator, tensors, grad_ones=refusal.grad, device="gpu", **refusal.attrs)
+        assert refusal.words in str(caught.value)
+
+
+@pytest.mark.parametrize(("path", "command", "group"), list(recorded_runs()))
+def test_recorded_results(here, path, command, group):
+    assert_recorded(run(*command, "--device", "gpu"), path, group)
+
+
+@pytest.mark.parametrize("operator", [op.name for op in operators_on("cuda") if op.differentiated])
+def test_grad_check(here, operator):
+    """Finite differences change a table in place between calls, so a stale copy on the card would fail them."""
+    each = Conformance(found := opcli.ops.find(operator)[0], cases_of(found)[0], "float64")
+    np.savez("in.npz", **each.problem().tensors, **each.case.attrs)
+    assert cli("grad-check", operator, "in.npz", "--device", "gpu", "--json").json["passed"]
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_every_16_bit_pattern_is_read_exactly(dtype):
+    x = np.arange(2**16, dtype=np.uint16).view(named_dtype(dtype)).reshape(-1, 128)
+    out = opcli.run("sequence-pool", {"X": x, "X@LOD0": np.arange(len(x) + 1)}, pooltype="FIRST", device="gpu")["Out"]
+    with np.errstate(invalid="ignore"):
+        np.testing.assert_array_equal(out, x.astype(np.float32))
+
+
+@needs_card
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("name", LARGE)
+def test_large_jobs(name, dtype):
+    problem = large(name, dtype)
+    for grad in directions(problem.operator):
+        expected = reference(problem, grad)
+        for tensors, memory in ((problem.inputs(grad), "1M"), (on_card(problem.inputs(grad)), None)):
+            assert_close(call(problem, grad, tensors, memory=memory), expected, slack=4)
+
+
+@needs_card
+@pytest.mark.parametrize("operator", operators_on("cuda"), ids=lambda operator: operator.name)
+def test_random_cases(operator):
+    for case in itertools.islice(random_cases(operator), 12):
+        problem = Conformance(operator, case, "float32").problem()
+        for grad in directions(operator):
+            assert_conforms(problem, grad, call(problem, grad, problem.inputs(grad)))
+
+
+@needs_card
+def test_positions_beyond_32_bits():
+    torch = pytest.importorskip("torch")
+    x = torch.ones((2**22 + 8, 1024), dtype=torch.float16, device="cuda")
+    x[-1] = 5
+    tensors = {"X": x, "X@LOD0": np.array([0, 2**22, 2**22 + 8])}
+    np.testing.assert_array_equal(
+        np.asarray(opcli.run("sequence-pool", tensors, pooltype="SUM", device="gpu")["Out"])[:, 7], [2**22, 12]
+    )
+    labels = torch.zeros(len(x), dtype=torch.int64, device="cuda")
+    loss = np.asarray(opcli.run("softmax-cross-entropy", {"Logits": x, "Label": labels}, device="gpu")["Loss"])
+    np.testing.assert_allclose(loss, np.log(1024), 1e-6)
+
+
+@needs_card
+@pytest.mark.parametrize("name", ["default-tree", "bags-max-sparse", "head-many-rows", "softmax-documents"])
+def test_pytorch_tensors_on_a_stream_of_their_own(name):
+    torch = pytest.importorskip("torch")
+    from opcli.checks.problem import dense
+    from opcli.torch import run as run_in_torch
+
+    problem = large(name)
+    operator, expected = problem.operator, reference(problem, True)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        for _ in range(2):
+            tensors = {key: torch.as_tensor(value, device="cuda") for key, value in problem.tensors.items()}
+            dy, leaves = (
+                tensors.pop(operator.incoming.name),
+                [t.name for t in operator.inputs if t.grad and t.name in tensors],
+            )
+            torch.cuda._sleep(20_000_000)  # the inputs are not ready when the call begins
+            tensors |= {key: (tensors[key] * 1).requires_grad_() for key in leaves}
+            run_in_torch(operator.name, tensors, **problem.attrs)[operator.differentiated].backward(dy)
+            actual = {key: tensors[key].grad.to_dense().cpu().numpy() for key in leaves}
+            assert_close(actual, {key: dense(expected, f"{key}@GRAD") for key in leaves}, slack=4)

@@ -7,11 +7,11 @@ import sys
 import numpy as np
 import pytest
 from helpers import ROOT, environment
+from opcli.kernels.jit import helper, kernel
+from opcli.kernels.simd import load, store, store_over
 
 from opcli.host import buffers
 from opcli.kernels import functions
-from opcli.kernels.jit import helper, kernel
-from opcli.kernels.simd import load, store, store_over
 
 SPECIAL = [0, np.inf, np.nan]
 FUNCTIONS = {

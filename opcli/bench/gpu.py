@@ -1,66 +1,69 @@
-"""Timing on a GPU: CUDA events around the kernels, on tensors that are on the card and not in its cache."""
+"""Timing on a GPU: the host's clock around a whole call, on tensors that are on the card and not in its cache."""
 
+import statistics
 from collections.abc import Callable
-from typing import Any
+from functools import partial
 
 import numpy as np
 
 from opcli.bench.machine import Bandwidth, best_seconds, wall
 from opcli.bench.rigs import Rig
-from opcli.devices.gpu import open_gpu
-from opcli.engine.in_memory import prepare
+from opcli.engine import in_memory
 from opcli.engine.request import Request
-from opcli.host.clock import Clock
+from opcli.kernels.gpu.card import open_card
+from opcli.kernels.gpu.launch import stream_of
 from opcli.ops.case import Tensors
 
-PROBE = 1 << 29  # bytes; ten times an H100's L2 cache
-FLUSHES = 6  # enough that the host has queued the timed work before the card comes to it
+PROBE, FLUSH = 1 << 30, 1 << 27  # bytes; an H100's L2 cache has 50 MB
 
 
 class GpuRig(Rig):
     module = "cuda"
 
     def __init__(self) -> None:
-        super().__init__()
-        self.gpu = gpu = open_gpu(Clock())
-        self.name, self.simulated = gpu.name, gpu.simulated
-        self._probe = [] if self.simulated else [gpu.cuda.device_array(PROBE, np.uint8) for _ in range(2)]
+        self.card = card = open_card()
+        self.name, self.driver, self.simulated = card.name, card.driver, not card.driver.is_real
+        self.scale = 4 if card.driver.memory > 32 << 30 else 1  # a large card is idle on less
+        with self.driver:
+            self.gpu = stream_of(card, card.kernels)
+            self._probe = [self.gpu.zeros((1 if self.simulated else PROBE,), np.uint8) for _ in range(2)]
 
-    def _copy(self, stream: Any) -> None:
-        self._probe[0].copy_to_device(self._probe[1], stream=stream)
+    def _copy(self, size: int) -> float:
+        """Its seconds on the card."""
+        with self.driver:
+            self.gpu.spans = []
+            self.gpu.write(self._probe[0][:size], self._probe[1][:size])
+            return self._spent()
+
+    def _spent(self) -> float:
+        spans, self.gpu.spans = self.gpu.spans or [], None
+        self.gpu.wait()
+        seconds = sum(self.driver.seconds(*span) for span in spans)
+        self.card.events += [event for span in spans for event in span]
+        return seconds
 
     def bandwidth(self, threads: int) -> Bandwidth:
-        streams = self.gpu.launcher
-
-        def timed() -> float:
-            streams.seconds["transfer"] = 0.0
-            self._copy(streams.lane.stream)
-            with streams.timed("transfer"):
-                self._copy(streams.lane.stream)
-            streams.wait(streams.lane)
-            return streams.seconds["transfer"]
-
-        rate = 2 * PROBE / best_seconds(timed) / 1e9
+        rate = 2 * PROBE / best_seconds(partial(self._copy, PROBE)) / 1e9
         return Bandwidth(rate, rate, rate)
 
-    def flush(self, stream: Any = None) -> None:
-        """On the default stream, which is PyTorch's too, unless another is given."""
-        for _ in range(0 if self.simulated else FLUSHES):
-            self._copy(stream or self.gpu.cuda.default_stream())
+    def place(self, tensors: Tensors) -> Tensors:
+        with self.driver:
+            return {name: self.gpu.put(value) for name, value in tensors.items()}
 
-    def timer(self, request: Request, tensors: Tensors) -> Callable[[], float]:
-        gpu = open_gpu(Clock())
-        gpu.before_kernels = lambda: self.flush(gpu.launcher.lane.stream)
-        evaluate = prepare(request, {name: gpu.launch.upload(value) for name, value in tensors.items()}, gpu)
+    def time(self, call: Callable[[], object]) -> float:
+        self._copy(FLUSH)
+        return wall(call)
 
-        def timed() -> float:
-            gpu.launcher.seconds["kernel"] = 0.0
-            spent = wall(evaluate)
-            return spent if self.simulated else gpu.launcher.seconds["kernel"]
+    def kernel_seconds(self, call: Callable[[], object]) -> float | None:
+        def once() -> float:
+            with self.driver:
+                for _ in range(4):  # the card stays busy while the host queues, so no span holds a wait for the host
+                    self.gpu.write(*self._probe)
+                self.gpu.spans = []
+                call()
+                return self._spent()
 
-        return timed
+        return statistics.median(once() for _ in range(5))
 
     def transfer(self, request: Request, tensors: Tensors) -> float | None:
-        gpu = open_gpu(Clock())
-        prepare(request, tensors, gpu)()
-        return gpu.seconds()["transfer"]
+        return best_seconds(partial(wall, partial(in_memory.run, request, tensors)), 2)

@@ -12,11 +12,10 @@ from pathlib import Path
 import numpy as np
 
 from opcli.host import Array, buffers, memory
-from opcli.host.clock import Clock
 from opcli.host.threads import usable_cores
-from opcli.kernels.jit import kernel
+from opcli.kernels import LANES
 from opcli.kernels.launch import Threads
-from opcli.kernels.simd import LANES, cast, load_whole, store, stream
+from opcli.kernels.primitives import cast, load_whole, store, stream
 from opcli.version import VERSION
 
 PROBE = 512 << 20  # bytes; well beyond any cache
@@ -38,7 +37,6 @@ class Bandwidth:
         return Bandwidth(*map(max, astuple(self), astuple(other)))
 
 
-@kernel
 def _read(start: int, stop: int, probe: Array, sink: Array) -> None:
     total = cast(0, probe)
     for at in range(start * LANES, stop * LANES, LANES):
@@ -46,13 +44,11 @@ def _read(start: int, stop: int, probe: Array, sink: Array) -> None:
     store(sink, 0, 0, total)
 
 
-@kernel
 def _write(start: int, stop: int, probe: Array, sink: Array) -> None:
     for at in range(start * LANES, stop * LANES, LANES):
         stream(probe, 0, at, 1)
 
 
-@kernel
 def _copy(start: int, stop: int, probe: Array, sink: Array) -> None:
     """The first half of the probe to the second."""
     for at in range(start // 2 * LANES, stop // 2 * LANES, LANES):
@@ -71,7 +67,7 @@ def wall(call: Callable[[], object]) -> float:
 
 def cpu_bandwidth(threads: int) -> Bandwidth:
     vectors = min(PROBE, memory.available() // 4) // (8 * LANES) * 2
-    probe, cpu = buffers.zeros((1, vectors * LANES), np.float32), Threads(threads, Clock())
+    probe, cpu = buffers.zeros((1, vectors * LANES), np.float32), Threads(threads)
 
     def rate(loop: Callable[..., None]) -> float:
         call = partial(cpu.run, loop, vectors, 4 * LANES, probe, np.empty((1, LANES), np.float32))

@@ -2,21 +2,32 @@
 
 import statistics
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
 
+import numpy as np
+
+import opcli
 from opcli.bench import peers, verify
 from opcli.bench.machine import Bandwidth
 from opcli.bench.rigs import Rig
 from opcli.bench.subjects import Subject
-from opcli.checks.differences import dense
-from opcli.engine.in_memory import BUDGET
+from opcli.checks.problem import dense
+from opcli.engine import blocks, tables
+from opcli.engine.blocks import Bound
 from opcli.engine.report import traffic
-from opcli.engine.request import Request
-from opcli.ops.declare import GRAD
+from opcli.host import Array
+from opcli.host.clock import Clock
+from opcli.ops.case import Tensors
+from opcli.ops.declare import MASK
+from opcli.ops.job import counted
+from opcli.storage.spelling import sparse_names
 
 TURNS, MOST_RUNS = 3, 500
 PEER_RTOL = 2e-3  # the peers' long float32 sums drift
+HALF_PEER_ERROR = 0.05  # of the result's norm, for a peer that computes in 16 bits
+HOPELESS = 3  # a way that takes this many times the peer's best is timed no further
 SETTLE = 0.02  # seconds for another library's threads to stop spinning
 
 
@@ -33,6 +44,8 @@ class Timing:
 class PeerRow:
     timing: Timing | None = None
     speedup: float | None = None
+    way: str = ""
+    """The quickest of the peer's: eager or compiled."""
     problem: str = ""
 
 
@@ -49,7 +62,10 @@ class Row:
     """A wrong result is not timed."""
     timing: Timing | None = None
     compile_seconds: float = 0.0
+    kernel_seconds: float | None = None
+    """On a GPU, the part of the call that the kernels take."""
     transfer_seconds: float | None = None
+    """On a GPU, a call on arrays of the host."""
     bytes: dict[str, int] = field(default_factory=dict)
     rows_per_second: float | None = None
     gb_per_second: float | None = None
@@ -63,7 +79,7 @@ class Row:
             self.bandwidth_share = limit.floor(self.bytes["read"], self.bytes["written"]) / self.timing.seconds
 
 
-def in_turns(timers: Sequence[Callable[[], float]], flush: Callable[[], None], seconds: float) -> list[Timing]:
+def in_turns(timers: Sequence[Callable[[], float]], seconds: float) -> list[Timing]:
     """The machine's speed drifts, so each contender gets its `seconds` in several turns."""
     times: list[list[float]] = [[] for _ in timers]
     for _ in range(TURNS):
@@ -71,7 +87,6 @@ def in_turns(timers: Sequence[Callable[[], float]], flush: Callable[[], None], s
             time.sleep(SETTLE if len(timers) > 1 else 0)
             until = time.perf_counter() + seconds / TURNS
             for _ in range(MOST_RUNS):
-                flush()
                 own.append(timer())
                 if time.perf_counter() > until:
                     break
@@ -81,42 +96,83 @@ def in_turns(timers: Sequence[Callable[[], float]], flush: Callable[[], None], s
     ]
 
 
-def measure(rig: Rig, request: Request, subject: Subject, against: Sequence[str], seconds: float) -> Row:
-    operator, grad, plan = subject.operator, request.grad, subject.plan(request.grad)
-    request = replace(request, flags=subject.attrs, bindings=(), supplements=(), ignore=(), memory=BUDGET)
-    tensors = {name: value for name, value in subject.tensors.items() if grad or not name.endswith(GRAD)}
-    settings = {name: value for name, value in subject.attrs.items() if value is not None}
-    dtype = plan.layout(plan.outputs[0]).dtype if not operator.differentiated else plan.job.dtype
-    row = Row(
-        operator.name,
-        subject.name,
-        "grad" if grad else "forward",
-        subject.sizes,
-        dtype.name,
-        request.thread_count,
-        settings,
-    )
-    rig.compiling = 0.0
-    row.problem = verify.check(subject, grad, bool(request.compat), lambda given: rig.run(request, given))
-    if row.problem:
+@dataclass(frozen=True)
+class Contest:
+    rig: Rig
+    device: str
+    against: Sequence[str]
+    seconds: float
+    compiles: bool = True
+    """torch.compile is among PyTorch's ways."""
+
+    def _ways(self, peer: str, subject: Subject, grad: bool, threads: int) -> Iterator[peers.Way]:
+        if peer == "numpy":
+            return peers.with_numpy(subject.problem, grad, threads)
+        return peers.with_torch(subject.problem, grad, threads, self.device, self.compiles)
+
+    def _contenders(self, row: Row, subject: Subject, ours: Tensors) -> Iterator[tuple[str, peers.Way]]:
+        """The ways that give our results, and are worth timing. A peer that has none has a problem."""
+        for peer in self.against:
+            right, problem = [], ""
+            for way in self._ways(peer, subject, row.direction == "grad", row.threads):
+                pairs = zip(ours.items(), map(way.to_array, way.call()), strict=True)
+                found = next(filter(None, (_difference(*own, theirs, row.dtype) for own, theirs in pairs)), "")
+                right += [] if found else [(min(self.rig.time(way.call) for _ in range(2)), way)]
+                problem = problem or found
+            if problem and not right:
+                row.peers[peer] = PeerRow(problem=problem)
+            yield from ((peer, way) for spent, way in right if spent <= HOPELESS * min(each for each, _ in right))
+
+    def measure(self, subject: Subject, grad: bool, threads: int) -> Row:
+        rig, problem, operator = self.rig, subject.problem, subject.problem.operator
+        bound, tensors = problem.bound(grad), rig.place(problem.inputs(grad))
+        plan, settings = bound.job.plan, {name: value for name, value in problem.attrs.items() if value is not None}
+        dtype = plan.inputs[next((t.name for t in operator.inputs if t.grad), operator.inputs[0].name)].dtype.name
+        row = Row(operator.name, subject.name, "grad" if grad else "forward", subject.sizes, dtype, threads, settings)
+        compat = "paddle" if problem.compat else None
+        run = partial(
+            opcli.run, operator.name, grad=grad, device=self.device, threads=threads, compat=compat, **settings
+        )
+        with Clock() as clock:
+            row.problem = verify.check(problem, grad, lambda changed: run(tensors | rig.place(changed)))
+            results, call = run(tensors), partial(run, tensors)
+        row.compile_seconds = clock.seconds["compile"]
+        if row.problem:
+            return row
+        names = list(plan.outputs) if grad else [operator.differentiated or next(iter(plan.outputs))]
+        ways = (
+            list(self._contenders(row, subject, {name: dense(results, name) for name in names})) if self.against else []
+        )
+        used = np.asarray(results[sparse_names(plan.sparse)[0]]) if plan.sparse else None
+        del results
+        call()
+        row.timing, *others = in_turns(
+            [partial(rig.time, each) for each in (call, *(way.call for _, way in ways))], self.seconds
+        )
+        for (peer, way), timing in sorted(zip(ways, others, strict=True), key=lambda pair: -pair[1].seconds):
+            row.peers[peer] = PeerRow(timing, timing.seconds / row.timing.seconds, way.name)
+        if not rig.simulated:
+            row.bytes, spent = _least_traffic(bound, used), row.timing.seconds
+            row.rows_per_second, row.gb_per_second = bound.job.rows / spent, sum(row.bytes.values()) / spent / 1e9
+            row.kernel_seconds = rig.kernel_seconds(call)
+            row.transfer_seconds = rig.transfer(problem.request(grad, self.device, threads), problem.inputs(grad))
         return row
-    results, row.compile_seconds = rig.run(request, tensors), rig.compiling
-    names = [tensor.name for tensor in plan.outputs] if grad else [operator.differentiated or plan.outputs[0].name]
-    timers = {"": rig.timer(request, tensors)}
-    for name in against:
-        if contender := peers.contender(name, subject, grad, request.thread_count, request.device):
-            pairs = zip(names, contender.results(), strict=True)
-            problems = (verify.difference(n, theirs, dense(results, n, len(theirs)), PEER_RTOL) for n, theirs in pairs)
-            row.peers[name] = PeerRow(problem=next(filter(None, problems), ""))
-            timers |= {} if row.peers[name].problem else {name: contender.timed}
-    plan.job.table_rows = next((value for name, value in results.items() if name.endswith("@ROWS")), None)
-    del results
-    timers[""]()
-    row.timing, *others = in_turns(list(timers.values()), rig.flush, seconds)
-    for name, timing in zip(list(timers)[1:], others, strict=True):
-        row.peers[name] = PeerRow(timing, timing.seconds / row.timing.seconds)
-    if not rig.simulated:
-        row.bytes, spent = traffic(plan), row.timing.seconds
-        row.rows_per_second, row.gb_per_second = plan.rows / spent, sum(row.bytes.values()) / spent / 1e9
-        row.transfer_seconds = rig.transfer(request, tensors)
-    return row
+
+
+def _least_traffic(bound: Bound, used: Array | None) -> dict[str, int]:
+    """As a run reports it, less the rows that do not count and the rows of a table that are not used."""
+    job, plan = bound.job._replace(table_rows=used), bound.job.plan
+    written, live = traffic(bound._replace(job=job))["written"], job.rows
+    if plan.operator.table_rows:
+        job = tables.narrowed(job, blocks.of_indices(bound))
+    if plan.operator.loss or MASK.name in plan:
+        masks = (counted(block) if plan.operator.loss else block[MASK.name] for block in blocks.of_indices(bound))
+        live = sum(map(np.count_nonzero, masks))
+    return {"read": traffic(bound._replace(job=job), live / job.rows)["read"], "written": written}
+
+
+def _difference(name: str, ours: Array, theirs: Array, dtype: str) -> str:
+    if dtype not in ("float16", "bfloat16") or ours.shape != theirs.shape:
+        return verify.difference(name, theirs, ours, PEER_RTOL)
+    error = float(np.linalg.norm(theirs - ours) / np.linalg.norm(ours))
+    return "" if error <= HALF_PEER_ERROR else f"{name}: it is off by {error:.0%} of its norm"

@@ -1,26 +1,22 @@
 """PyTorch and NumPy, set up to compute what an operator does."""
 
 import importlib
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from opcli.bench.machine import wall
-from opcli.bench.subjects import Subject
+from opcli.checks.problem import Problem
 from opcli.errors import InputError
 from opcli.host import Array
+from opcli.ops.declare import Kind
 
-PEERS = "torch", "numpy"
 
-
-@dataclass
-class Contender:
-    timed: Callable[[], float]
-    """Runs it once, and gives the seconds."""
-    results: Callable[[], list[Array]]
-    """The main output, or the gradients in the order of the inputs."""
+class Way(NamedTuple):
+    name: str
+    call: Callable[[], Any]
+    """Returns the main output, or the gradients in the order of the inputs, once they are complete."""
+    to_array: Callable[[Any], Array] = np.asarray
 
 
 def require(peer: str, device: str) -> None:
@@ -34,48 +30,74 @@ def require(peer: str, device: str) -> None:
         raise InputError("this PyTorch cannot use a GPU, so it is no peer for --device gpu")
 
 
-def _numpy(subject: Subject, grad: bool, threads: int) -> Contender | None:
+def with_numpy(problem: Problem, grad: bool, threads: int) -> Iterator[Way]:
     from threadpoolctl import ThreadpoolController
 
-    make = getattr(subject.operator.module("bench"), "with_numpy", None)
-    peer, blas = make and make(subject.tensors, subject.attrs), ThreadpoolController()
-    if not peer or (grad and not peer.gradient):
-        return None
-    call: Callable[[], list[Array]] = peer.gradient if grad else lambda: [peer.forward()]
+    make = getattr(problem.operator.module("bench"), "with_numpy", None)
+    is_half = any(value.dtype.itemsize == 2 for value in problem.tensors.values())  # NumPy has no arithmetic for it
+    peer, blas = make and not is_half and make(problem.tensors, problem.attrs), ThreadpoolController()
 
-    def timed() -> float:
+    def call() -> list[Array]:
         with blas.limit(limits=threads), np.errstate(all="ignore"):
-            return wall(call)
+            return peer.gradient() if grad else [peer.forward()]
 
-    return Contender(timed, call)
+    if peer and (peer.gradient or not grad):
+        yield Way("numpy", call)
 
 
-def _torch(subject: Subject, grad: bool, threads: int, device: str) -> Contender | None:
-    torch: Any = importlib.import_module("torch")
+def _differentiated(
+    torch: Any, forward: Callable[[], Any], leaves: list[Any], dy: Any, again: bool
+) -> Callable[[], list[Any]]:
+    """The forward pass is part of the call only if `again`."""
+    kept = None if again else forward()
+    cast = dy.to((forward() if kept is None else kept).dtype)
+
+    def call() -> list[Any]:
+        gradients = torch.autograd.grad(forward() if again else kept, leaves, cast, retain_graph=not again)
+        return [each.coalesce() if each.is_sparse else each for each in gradients]
+
+    return call
+
+
+def with_torch(problem: Problem, grad: bool, threads: int, device: str, compiles: bool) -> Iterator[Way]:
+    """Each way that the operator's folder knows. A 16-bit job is computed in 16 bits, which favours PyTorch."""
+    import torch
+    import torch._functorch.config
+
+    from opcli.torch import as_tensor
+
     torch.set_num_threads(threads)
-    operator, place = subject.operator, "cuda" if device == "gpu" else "cpu"
-    tensors = {name: torch.as_tensor(value, device=place) for name, value in subject.tensors.items()}
+    torch._functorch.config.donated_buffer = False  # which would forbid a second backward pass
+    operator, make = problem.operator, getattr(problem.operator.module("bench"), "with_torch", None)
+    tensors = {
+        name: as_tensor(value).to("cuda" if device == "gpu" else "cpu") for name, value in problem.tensors.items()
+    }
     leaves = [tensors[t.name].requires_grad_(grad) for t in operator.inputs if t.grad and t.name in tensors]
-    make = getattr(operator.module("bench"), "with_torch", None)
-    if not (peer := make and make(torch, tensors, subject.attrs)):
-        return None
+    if not (peer := make and make(torch, tensors, problem.attrs)):
+        return
+    forwards = [("eager", peer.forward), *[("eager", peer.other)] * bool(peer.other)]
+    if compiles and peer.compiles:
+        torch.compiler.reset()
+        forwards.append(("compiled", torch.compile(peer.forward)))
+    # Where opcli's gradient repeats none of the forward pass, PyTorch's is timed without it too.
+    read = {name for step in problem.bound(grad).job.plan.steps for name in step.reads}
+    again = any(tensor.kind is Kind.FLOAT and tensor.name in read for tensor in operator.inputs)
+    for name, forward in forwards:
+        compute = _differentiated(torch, forward, leaves, tensors[operator.incoming.name], again) if grad else forward
 
-    def call() -> Any:
-        return (
-            torch.autograd.grad(peer.forward(), leaves, tensors[operator.incoming.name]) if grad else [peer.forward()]
+        def call(compute: Callable[[], Any] = compute) -> Any:
+            results = compute()
+            if device == "gpu":
+                torch.cuda.synchronize()
+            return results if grad else [results]
+
+        yield Way(
+            name,
+            call,
+            lambda result: (
+                result.to_dense()
+                .cpu()
+                .to(torch.promote_types(result.dtype, torch.float32) if result.is_floating_point() else result.dtype)
+                .numpy()
+            ),
         )
-
-    def on_gpu() -> float:
-        start, stop = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-        start.record()
-        call()
-        stop.record()
-        stop.synchronize()
-        return start.elapsed_time(stop) / 1e3
-
-    return Contender(on_gpu if device == "gpu" else lambda: wall(call), lambda: [r.cpu().numpy() for r in call()])
-
-
-def contender(peer: str, subject: Subject, grad: bool, threads: int, device: str) -> Contender | None:
-    """None where the peer has no fair way to do it."""
-    return _torch(subject, grad, threads, device) if peer == "torch" else _numpy(subject, grad, threads)

@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import statistics
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -68,6 +69,24 @@ def labels(rows: Sequence[Row]) -> list[str]:
         return " ".join([row.workload, *swept, *threads, *["grad"] * (row.direction == "grad")])
 
     return list(map(label, rows))
+
+
+def summary(rows: Sequence[Row], peer: str) -> dict[str, Any]:
+    """Of the speed-ups over a peer. It is empty if there are none."""
+    named = zip(rows, labels(rows), strict=True)
+    found = [
+        (speedup, f"{row.operator}, {label}")
+        for row, label in named
+        if peer in row.peers and (speedup := row.peers[peer].speedup)
+    ]
+    if not found:
+        return {}
+    return {
+        "geometric_mean": statistics.geometric_mean(speedup for speedup, _ in found),
+        "worst": min(found)[0],
+        "worst_row": min(found)[1],
+        "rows": len(found),
+    }
 
 
 def check_plot(path: Path) -> None:

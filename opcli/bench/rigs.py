@@ -1,42 +1,37 @@
-"""How opcli itself is run and timed, on each device."""
+"""How a call is timed on each device. opcli and its peers are timed alike: whole calls, with their allocations."""
 
 from collections.abc import Callable
 
 from opcli.bench.machine import Bandwidth, cpu_bandwidth, wall
-from opcli.devices import open_device
-from opcli.engine.in_memory import prepare
 from opcli.engine.request import Request
-from opcli.host.clock import Clock
 from opcli.ops.case import Tensors
 
 
 class Rig:
-    """The CPU. What is timed is a whole `opcli.run()`, with its checks and its allocation."""
+    """The CPU."""
 
     name, module, simulated = "cpu", "cpu", False
-
-    def __init__(self) -> None:
-        self.compiling = 0.0
-        """Seconds so far."""
+    scale = 1
+    """The large workloads have this many times their rows."""
 
     def bandwidth(self, threads: int) -> Bandwidth:
         return cpu_bandwidth(threads)
 
-    def run(self, request: Request, tensors: Tensors) -> Tensors:
-        device = open_device(request.device, request.thread_count, Clock())
-        results = prepare(request, tensors, device)()
-        self.compiling += device.clock.seconds["compile"]
-        return results
+    def place(self, tensors: Tensors) -> Tensors:
+        """Where the device's own tensors lie."""
+        return tensors
 
-    def timer(self, request: Request, tensors: Tensors) -> Callable[[], float]:
-        return lambda: wall(lambda: prepare(request, tensors)())
+    def time(self, call: Callable[[], object]) -> float:
+        """`call` returns once its results are complete."""
+        return wall(call)
 
-    def transfer(self, request: Request, tensors: Tensors) -> float | None:
-        """Seconds to bring the inputs to the device and the outputs back."""
+    def kernel_seconds(self, call: Callable[[], object]) -> float | None:
+        """The part of a call of opcli that its kernels take."""
         return None
 
-    def flush(self) -> None:
-        """Before each timed run, of opcli and of a peer."""
+    def transfer(self, request: Request, tensors: Tensors) -> float | None:
+        """Seconds for a call on the host's arrays, with the copies to the device and back."""
+        return None
 
 
 def open_rig(device: str) -> Rig:

@@ -5,66 +5,71 @@ are held against the reference. For a gradient, the output's gradient is 0 outsi
 reference gives the whole of a table's gradient too.
 """
 
+import math
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 
-from opcli.bench.subjects import Subject
-from opcli.checks.compare import explanation
-from opcli.checks.conformance import reference
-from opcli.checks.differences import dense
-from opcli.checks.tolerance import compare_tensors
-from opcli.engine.plan import Plan
+from opcli.checks.problem import Problem, dense, excerpt, sequences_in
+from opcli.checks.reference import reference
+from opcli.checks.tolerance import Tolerance, compare_tensors
+from opcli.engine.blocks import Bound
 from opcli.host import Array
 from opcli.ops.case import Tensors
-from opcli.ops.declare import GRAD, Kind, Role
+from opcli.ops.declare import Kind, Role
 from opcli.storage.source import ArraySource
 
-ROWS, ENTRIES = 256, 1 << 21  # at most, at each end
+ROWS, ENTRIES = 256, 1 << 21  # about, at each end
 
 
 def difference(name: str, actual: Array, expected: Array, rtol: float | None = None) -> str:
-    verdict = compare_tensors(name, ArraySource(name, actual), ArraySource(name, expected), rtol)
-    return "" if verdict.passed else f"{name}: {explanation(verdict)}"
+    verdict = compare_tensors(name, ArraySource(name, actual), ArraySource(name, expected), Tolerance(rtol))
+    return "" if verdict.passed else f"{name}: {verdict.explanation()}"
 
 
-def _ends(plan: Plan, offsets: Array | None) -> Iterator[dict[Role, slice]]:
-    width = sum(given.width for given in plan.inputs.values() if given.tensor.role is Role.ROW)
-    count = plan.rows if offsets is None else len(offsets) - 1
-    taken = min(count, max(min(ROWS, ENTRIES // max(width, 1)), 1)) if width else count
-    for start in sorted({0, count - taken}):
-        part = slice(start, start + taken)
-        rows = part if offsets is None else slice(offsets[part.start], offsets[part.stop])
-        yield {Role.ROW: rows, Role.SEQUENCE: part}
+def _ends(bound: Bound) -> Iterator[range]:
+    """Whole sequences, if the job has any."""
+    job = bound.job
+    width = sum(slot.width for slot in job.plan.inputs.values() if slot.tensor.role is Role.ROW)
+    count = min(job.rows, max(min(ROWS, ENTRIES // max(width, 1)), 1)) if width else job.rows
+    has_sequences = job.plan.by_sequence or job.plan.levels or job.plan.axes > 1
+    offsets = (
+        next(bound.cuts.windows(job.sequences + 1))[1]
+        if has_sequences
+        else np.array([0, count, job.rows - count, job.rows])
+    )
+    yield range(int(offsets[offsets >= count].min()))
+    if start := int(offsets[offsets <= job.rows - count].max()):
+        yield range(start, job.rows)
 
 
-def check(subject: Subject, grad: bool, compat: bool, run: Callable[[Tensors], Tensors]) -> str:
-    """What is wrong with `run`'s results, or nothing."""
-    operator, plan, tensors = subject.operator, subject.plan(grad), subject.tensors
-    owner = next((tensor.name for tensor in operator.inputs if tensor.lod), "")
-    offsets = tensors[f"{owner}@LOD{len(plan.lod) - 1}"] if plan.by_sequence else None
-    for parts in _ends(plan, offsets):
-        given = {name: tensors[name][parts.get(i.tensor.role, slice(None))] for name, i in plan.inputs.items()}
-        if offsets is not None:
-            given[f"{owner}@LOD0"] = (
-                offsets[parts[Role.SEQUENCE].start : parts[Role.SEQUENCE].stop + 1] - parts[Role.ROW].start
-            )
+def _part(array: Any, axes: int, span: range) -> Any:
+    return array.reshape(math.prod(array.shape[:axes]), *array.shape[axes:])[span.start : span.stop]
+
+
+def check(problem: Problem, grad: bool, run: Callable[[Tensors], Tensors]) -> str:
+    """What is wrong with `run`'s results, or nothing. It is given the tensors that differ from the problem's."""
+    operator, bound = problem.operator, problem.bound(grad)
+    plan = bound.job.plan
+    for rows in _ends(bound):
+        spans = {Role.ROW: (plan.axes, rows), Role.SEQUENCE: (1, sequences_in(bound, rows)[0])}
         masked = {}
         if grad:
-            masked[operator.incoming.name] = incoming = np.zeros_like(tensors[operator.incoming.name])
-            incoming[parts[operator.incoming.role]] = given[operator.incoming.name]
-        actual, expected = run(tensors | masked), reference(operator, given, subject.attrs, grad, compat)
-        for tensor in plan.outputs:
-            name = tensor.name
-            if tensor.role is Role.TABLE:
-                height = len(tensors[name.removesuffix(GRAD)])
-                ours, theirs = dense(actual, name, height), dense(expected, name, height)
-            elif tensor.role in parts:
-                ours, theirs = actual[name][parts[tensor.role]], expected[name]
-                if tensor.role is Role.SEQUENCE and tensor.kind is not Kind.FLOAT:  # row numbers
-                    theirs = np.where(theirs < 0, theirs, theirs + parts[Role.ROW].start)
-            else:
+            name, place = operator.incoming.name, spans[operator.incoming.role]
+            masked[name] = np.zeros(problem.tensors[name].shape, plan.dtype)
+            _part(masked[name], *place)[...] = _part(problem.tensors[name], *place)
+        actual, expected = run(masked), reference(excerpt(bound, rows), grad)
+        for name, slot in plan.outputs.items():
+            if slot.tensor.role in spans:
+                ours = np.asarray(_part(actual[name], *spans[slot.tensor.role]))
+                theirs = expected[name].reshape(ours.shape)
+                if slot.tensor.role is Role.SEQUENCE and slot.tensor.kind is Kind.INTEGER:  # row numbers
+                    theirs = np.where(theirs < 0, theirs, theirs + rows.start)
+            elif slot.tensor.role is Role.WHOLE:
                 continue
-            if problem := difference(name, ours, theirs, 1e-4 if plan.job.dtype.itemsize == 4 else None):
-                return problem
+            else:
+                ours, theirs = dense(actual, name), dense(expected, name)
+            if found := difference(name, ours, theirs, 1e-4 if plan.dtype.itemsize == 4 else None):
+                return found
     return ""

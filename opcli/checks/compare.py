@@ -1,21 +1,22 @@
-"""Holds files, groups or folders against each other."""
+"""Holds files and groups against each other."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, field
-from pathlib import Path
-from xml.etree import ElementTree
 
-from opcli import ops
+import numpy as np
+
 from opcli.checks import walk
-from opcli.checks.sparse import PARTS, compare_operands, operand
-from opcli.checks.tolerance import Verdict
-from opcli.engine.names import answering, normal, only
+from opcli.checks.sparse import compare_operands, operand, parts_of
+from opcli.checks.tolerance import Tolerance, Verdict, compare_tensors
+from opcli.engine.names import answering, only
+from opcli.engine.offsets import Offsets
+from opcli.engine.prepare import check_written
 from opcli.errors import InputError, NotNumbers
-from opcli.host.threads import usable_cores
-from opcli.storage.files import Files, Location, natural, parse
-from opcli.storage.source import Container
+from opcli.host import Array
+from opcli.storage.source import PLAIN, Access, Container, Selected, Source
+from opcli.storage.spelling import level_name
 
-SUFFIXES = (".h5", ".hdf5", ".npz", ".npy", ".safetensors", ".mat")
+EXPECTED, TOLERANCE = "expected", "tolerance"
+"""The two groups of a case's file."""
 
 
 @dataclass
@@ -31,112 +32,113 @@ class Comparison:
         return all(verdict.passed for verdict in self.tensors)
 
 
+class _AsOffsets(Source):
+    """A level of a LoD, whatever its form. It is read from its start onwards."""
+
+    def __init__(self, level: Offsets) -> None:
+        super().__init__(level.label, (level.sequences + 1,), np.dtype(np.int64))
+        self._level = level
+
+    def read(self, start: int, stop: int, access: Access = PLAIN) -> Array:
+        parts = []
+        for first, offsets in self._level.windows():
+            parts.append(offsets[max(start - first, bool(first)) : max(stop - first, 0)])
+            if first + len(offsets) >= stop:
+                break
+        return np.concatenate(parts)
+
+
+def _compare_lod(name: str, wanted: list[Offsets], lods: walk.Lods, member: str) -> list[Verdict]:
+    try:
+        given = lods.of(member)
+    except InputError as error:
+        return [Verdict(level_name(name, 0), (wanted[0].sequences + 1,), str(error))]
+    if len(given) != len(wanted):
+        problem = f"the LoD has {len(given)} levels, and {len(wanted)} are expected" if given else "it is missing"
+        return [Verdict(level_name(name, 0), (wanted[0].sequences + 1,), problem)]
+    return [
+        compare_tensors(level_name(name, at), *map(_AsOffsets, pair))
+        for at, pair in enumerate(zip(given, wanted, strict=True))
+    ]
+
+
 def compare_member(
-    actual: Container | None, expected: Container, name: str, rtol: float | None, atol: float | None
-) -> Verdict:
-    wanted, found = operand(expected, name), None
-    if actual:
-        lone = (actual.single or expected.single) and len(candidates := walk.tensors(actual)) == 1
-        found = only(
-            actual, name, candidates if lone and len(walk.tensors(expected)) == 1 else answering(actual, [name])
-        )
-    if not actual or not found:
-        return Verdict(name, wanted.values.shape, "it is missing")
+    actual: Container | None, expected: Container, name: str, tolerance: Tolerance, lone: bool = False
+) -> tuple[Verdict, str | None]:
+    """The verdict, and the member of `actual` that it is about. If `lone`, that is its first, whatever its name."""
+    wanted = operand(expected, name)
+    check_written(wanted.values)
+    if not actual or not (
+        found := only(actual, name, _principal(actual, walk.Lods(actual))[:1] if lone else answering(actual, [name]))
+    ):
+        return Verdict(name, wanted.values.shape, "it is missing"), None
     try:
         given = operand(actual, found.name)
     except NotNumbers as error:
-        return Verdict(name, wanted.values.shape, str(error))
-    wanted.values.threads = given.values.threads = usable_cores()
-    return compare_operands(name, given, wanted, rtol, atol)
+        return Verdict(name, wanted.values.shape, str(error)), None
+    return compare_operands(name, given, wanted, tolerance), found.name
 
 
-def compare_containers(
-    actual: Container | None, expected: Container, rtol: float | None = None, atol: float | None = None
-) -> Comparison:
+def _own_lod(lods: walk.Lods, name: str) -> list[Offsets]:
+    """The LoD that is stored with a tensor or under its name. Members that are no LoD of it are plain tensors."""
+    try:
+        return lods.of(name) if lods.named(name) or lods.group.tensor(name).lod else []
+    except InputError:
+        if lods.named(name):
+            return []
+        raise
+
+
+def _principal(group: Container, lods: walk.Lods) -> list[str]:
+    """Its tensors, without those that are parts of another."""
+    names = walk.tensors(group)
+    parts = {part for name in names for part in parts_of(group, name)}
+    parts |= {part for name in names if lods.named(name) and _own_lod(lods, name) for part in lods.named(name).values()}
+    return [name for name in names if name not in parts]
+
+
+def _tolerances_for(group: Container) -> Container | None:
+    """In a case's file, /tolerance/... for /expected/..."""
+    root, group = group, group.parent if isinstance(group, Selected) and group.parent else group
+    while root.parent:
+        root = root.parent
+    top, _, below = group.label.removeprefix(f"{root.label}:/").partition("/")
+    found = top == EXPECTED and "opcli_case" in root.attributes() and root.locate(f"{TOLERANCE}/{below}")
+    return found[0].group(found[1]) if found else None
+
+
+def _compare_group(
+    comparison: Comparison, path: str, twin: Container | None, group: Container, given: Tolerance
+) -> None:
+    lods, twin_lods, stored = walk.Lods(group), twin and walk.Lods(twin), _tolerances_for(group)
+    names = _principal(group, lods)
+    lone = bool(
+        twin and twin_lods and (twin.single or group.single) and len(names) == len(_principal(twin, twin_lods)) == 1
+    )
+    for name in names:
+        each = stored.tensor(name) if stored and stored.locate(name) else None
+        try:
+            verdict, member = compare_member(twin, group, name, given._replace(each=each), lone)
+        except NotNumbers as error:
+            if not error.text:
+                raise
+            comparison.skipped.append(path + name)
+            continue
+        verdicts = [verdict]
+        if member and twin_lods and not verdict.problem and (levels := _own_lod(lods, name)):
+            verdicts += _compare_lod(name, levels, twin_lods, member)
+        for verdict in verdicts:
+            verdict.name = path + verdict.name
+        comparison.tensors += verdicts
+
+
+def compare_containers(actual: Container | None, expected: Container, given: Tolerance) -> Comparison:
     comparison = Comparison(actual.label if actual else "", expected.label)
     for path, group in walk.groups(expected):
         twin = actual
         for step in filter(None, path.split("/")):
-            twin = twin.group(step) if twin and step in twin.names() and twin.is_group(step) else None
-        names = walk.tensors(group)
-        sparse = [name for name in names if name.lower().endswith("grad") and answering(group, [name + PARTS[0]])]
-        parts = {normal(name + part) for name in sparse for part in PARTS}
-        for name in (name for name in names if normal(name) not in parts):
-            try:
-                comparison.tensors.append(compare_member(twin, group, name, rtol, atol))
-                comparison.tensors[-1].name = path + name
-            except NotNumbers as error:
-                if not error.text:
-                    raise
-                comparison.skipped.append(path + name)
+            twin = twin.group(step) if twin and twin.locate(step) and twin.is_group(step) else None
+        _compare_group(comparison, path, twin, group, given)
         for container in filter(None, (group, twin)):
             container.release()
     return comparison
-
-
-def _twin(folder: Path, relative: Path, inside: str) -> Path | None:
-    """The file of the same name; else in another format, or under the name that `opcli run` gives its result."""
-    if (folder / relative).is_file():
-        return folder / relative
-    results = [f".{op.name}{'-grad' * inside.rstrip('/').endswith('grad')}" for op in ops.operators()]
-    names = [relative.stem + middle + suffix for middle in ("", *results) for suffix in SUFFIXES]
-    found = [path for name in names if (path := folder / relative.with_name(name)).is_file()]
-    if len(found) > 1:
-        raise InputError(f"{found[0]} and {found[1]} each answer to {relative}. Keep one of them")
-    return next(iter(found), None)
-
-
-def _folders(actual: Location, expected: Location, rtol: float | None, atol: float | None) -> Iterator[Comparison]:
-    paths = [path for path in expected.path.rglob("*") if path.suffix.lower() in SUFFIXES and path.is_file()]
-    for path in sorted(paths, key=lambda path: natural(str(path))):
-        relative = path.relative_to(expected.path)
-        with Files() as files:
-            # ._x is what macOS leaves beside x; and a case of an operator without a gradient has no such group.
-            if path.name.startswith("._") or (
-                expected.inside.strip("/") and not files.file(path).locate(expected.inside)
-            ):
-                continue
-            twin = _twin(actual.path, relative, expected.inside)
-            found = twin and (not actual.inside.strip("/") or files.file(twin).locate(actual.inside))
-            given = files.container(Location(twin, actual.inside)) if twin and found else None
-            comparison = compare_containers(given, files.container(Location(path, expected.inside)), rtol, atol)
-            comparison.actual = comparison.actual or f"{Location(actual.path / relative, actual.inside)} (missing)"
-            yield comparison
-
-
-def compare(actual_text: str, expected_text: str, rtol: float | None, atol: float | None) -> list[Comparison]:
-    actual, expected = parse(actual_text), parse(expected_text)
-    if actual.path.is_dir() and expected.path.is_dir():
-        comparisons = list(_folders(actual, expected, rtol, atol))
-    else:
-        with Files() as files:
-            comparisons = [compare_containers(files.container(actual), files.container(expected), rtol, atol)]
-    if not any(comparison.tensors for comparison in comparisons):
-        raise InputError(f"{expected} holds no tensor, so there is nothing to compare")
-    return comparisons
-
-
-def explanation(verdict: Verdict) -> str:
-    if verdict.problem:
-        return verdict.problem
-    worst = verdict.worst[0]
-    return (
-        f"{verdict.mismatches:,} of {verdict.entries:,} entries differ; the worst is at {worst.position}: "
-        f"{worst.actual!s}, where {worst.expected!s} is expected"
-    )
-
-
-def junit(comparisons: list[Comparison]) -> bytes:
-    def element(parent: ElementTree.Element, tag: str, **fields: object) -> ElementTree.Element:
-        texts = {key: "".join(c if c.isprintable() else "?" for c in str(value)) for key, value in fields.items()}
-        return ElementTree.SubElement(parent, tag, texts)  # XML cannot hold control characters
-
-    root = ElementTree.Element("testsuites", name="opcli compare")
-    for comparison in comparisons:
-        failures = sum(not verdict.passed for verdict in comparison.tensors)
-        suite = element(root, "testsuite", name=comparison.expected, tests=len(comparison.tensors), failures=failures)
-        for verdict in comparison.tensors:
-            case = element(suite, "testcase", classname=comparison.expected, name=verdict.name)
-            if not verdict.passed:
-                element(case, "failure", message=explanation(verdict))
-    return bytes(ElementTree.tostring(root, "utf-8", xml_declaration=True))

@@ -1,109 +1,152 @@
-"""The conformance suite: each operator's cases in both float types, with the float64 references' results."""
+"""The conformance suite: each operator's cases in each float type, and their files."""
 
 import zlib
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cache
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from opcli.checks.compare import EXPECTED, TOLERANCE
+from opcli.checks.extensions import padded_forms, padded_refusals
+from opcli.checks.problem import Problem
+from opcli.checks.reference import reference, result_type
+from opcli.checks.rounding import tolerances
+from opcli.engine.report import layouts
 from opcli.errors import InputError
-from opcli.ops.case import Attrs, Case, Tensors
+from opcli.ops.case import Case, Refusal, Tensors
 from opcli.ops.declare import Kind, Operator
 from opcli.storage import output
 from opcli.storage.sink import Layout
 from opcli.version import FORMAT, VERSION
 
-
-def _as_type(tensors: Tensors, dtype: str) -> Tensors:
-    return {name: value.astype(dtype) if value.dtype.kind == "f" else value for name, value in tensors.items()}
-
-
-def reference(operator: Operator, tensors: Tensors, attrs: Attrs, grad: bool, compat: bool = False) -> Tensors:
-    """The reference's results, worked out in float64 and rounded to the inputs' type, which it gets as `dtype`."""
-    module = operator.module("reference")
-    dtype = "f4" if all(value.dtype == np.float32 for value in tensors.values() if value.dtype.kind == "f") else "f8"
-    settings = {attribute.name: attribute.default for attribute in operator.attributes} | attrs | {"dtype": dtype}
-    with np.errstate(all="ignore"):
-        results = (module.gradient if grad else module.forward)(_as_type(tensors, "f8"), settings, compat)
-        return _as_type(results, dtype)
+DIRECTIONS = {False: "forward", True: "grad"}
+PLAIN_TYPES, HALF_TYPES = ("float32", "float64"), ("float16", "bfloat16")
+HALF_CASES = 3  # of an operator's first cases come in the 16-bit types too
+SMALL = 1500  # entries; finite differences keep to cases of this size
 
 
+def _rng(name: str) -> np.random.Generator:
+    return np.random.default_rng(zlib.crc32(name.encode()))
+
+
+@cache
 def cases_of(operator: Operator, compat: bool = False) -> list[Case]:
-    rng = np.random.default_rng(zlib.crc32(operator.name.encode()))
-    return [case for case in operator.module("cases").cases(rng) if compat or not case.compat_only]
+    own = [case for case in operator.module("cases").cases(_rng(operator.name)) if compat or not case.compat_only]
+    return own + [form for case in own for form in padded_forms(operator, case)]
 
 
-@dataclass(frozen=True)
-class Conformance:
+def is_small(case: Case) -> bool:
+    return sum(value.size for value in case.tensors.values()) <= SMALL
+
+
+def random_cases(operator: Operator, seed: int = 0) -> Iterator[Case]:
+    for number in range(2**31):
+        yield replace(
+            operator.module("cases").random(_rng(f"{operator.name} {seed} {number}")), name=f"random-{number}"
+        )
+
+
+def refusals_of(operator: Operator) -> list[Refusal]:
+    return [*operator.module("cases").refusals(_rng(operator.name)), *padded_refusals(operator, cases_of(operator)[0])]
+
+
+def directions(operator: Operator) -> tuple[bool, ...]:
+    return (False, True) if operator.differentiated else (False,)
+
+
+class Conformance(NamedTuple):
     operator: Operator
     case: Case
     dtype: str
     """Or "" for an operator on integers."""
-    compat: bool
+    compat: bool = False
 
     @property
     def name(self) -> str:
         return "-".join(filter(None, (self.case.name, self.dtype)))
 
-    def inputs(self) -> Tensors:
-        """With the output's gradient, if there is one."""
-        tensors = _as_type(self.case.tensors, self.dtype or "f8")
-        if name := self.operator.differentiated:
-            shape = reference(self.operator, tensors, self.case.attrs, False, self.compat)[name].shape
-            rng = np.random.default_rng(zlib.crc32(self.case.name.encode()))
-            tensors[self.operator.incoming.name] = np.asarray(rng.normal(size=shape), self.dtype)
-        return tensors
+    @property
+    def is_extension(self) -> bool:
+        return self.case.extension or self.dtype in HALF_TYPES
 
-    def expected(self, grad: bool) -> Tensors:
-        return reference(self.operator, self.inputs(), self.case.attrs, grad, self.compat)
+    def problem(self) -> Problem:
+        """With a seeded gradient for the output, if the operator takes one."""
+        problem = Problem(self.operator, self.case.tensors, self.case.attrs, self.compat).as_type(
+            self.dtype or "float64"
+        )
+        if not self.operator.differentiated:
+            return problem
+        shape = layouts(problem.bound(False))[self.operator.differentiated].shape
+        return problem.holding(
+            {self.operator.incoming.name: _rng(self.case.name).normal(size=shape).astype(result_type(problem))}
+        )
 
 
-def suite(operator: Operator, compat: bool = False) -> Iterator[Conformance]:
+def in_types(operator: Operator, case: Case, dtypes: Sequence[str], compat: bool) -> list[Conformance]:
     has_floats = any(tensor.kind is Kind.FLOAT for tensor in operator.outputs)
-    for case in cases_of(operator, compat):
-        for dtype in ("float32", "float64") if has_floats else ("",):
-            yield Conformance(operator, case, dtype, compat)
+    return [Conformance(operator, case, dtype, compat) for dtype in (dtypes if has_floats else [""])]
 
 
-def _write(conformance: Conformance, path: Path) -> None:
-    operator, tensors = conformance.operator, conformance.inputs()
-    for group in ("forward", "grad") if operator.differentiated else ("forward",):
-        tensors |= {f"expected/{group}/{name}": value for name, value in conformance.expected(group == "grad").items()}
-    settings = {attribute.name: attribute.default for attribute in operator.attributes} | conformance.case.attrs
+def suite(operator: Operator, compat: bool = False, dtypes: Sequence[str] = ()) -> Iterator[Conformance]:
+    """In `dtypes`; or else in float32 and float64, and the first cases in 16 bits too."""
+    for number, case in enumerate(cases_of(operator, compat)):
+        yield from in_types(operator, case, dtypes or PLAIN_TYPES + HALF_TYPES * (number < HALF_CASES), compat)
+
+
+def answers(problem: Problem, grads: Sequence[bool]) -> Tensors:
+    """The expected results and their tolerances, under their paths in a case's file."""
+    found = {}
+    for grad in grads:
+        for group, tensors in ((EXPECTED, reference(problem, grad)), (TOLERANCE, tolerances(problem, grad))):
+            found |= {f"{group}/{DIRECTIONS[grad]}/{name}": value for name, value in tensors.items()}
+    return found
+
+
+def write_case(path: Path, name: str, problem: Problem, tensors: Tensors, more: Mapping[str, Any] = {}) -> None:
+    settings = {attribute.name: attribute.default for attribute in problem.operator.attributes} | problem.attrs
     attributes = {
         "opcli_format": FORMAT,
         "opcli_version": VERSION,
-        "opcli_case": conformance.name,
-        "opcli_tensors": ",".join(dict.fromkeys(name.partition("/")[0] for name in tensors)),
-        "operator": operator.name,
-        "compat": "paddle" if conformance.compat else "none",
-        "source": "The inputs are seeded random numbers and chosen edge values. The expected values come from opcli's "
-        "NumPy reference, run in float64 on these very inputs and then rounded to their type"
-        + (", with Paddle's faults reproduced (--compat paddle)." if conformance.compat else "."),
+        "opcli_case": name,
+        "opcli_tensors": ",".join(dict.fromkeys(each.partition("/")[0] for each in tensors)),
+        "operator": problem.operator.name,
+        "compat": "paddle" if problem.compat else "none",
         # h5py would write a truth value as an enum, which is awkward in C.
         **{
-            name: int(value) if isinstance(value, bool) else value
-            for name, value in settings.items()
+            key: int(value) if isinstance(value, bool) else value
+            for key, value in settings.items()
             if value is not None
         },
+        **more,
     }
-    layouts = {name: Layout(value.shape, value.dtype) for name, value in tensors.items()}
-    with output.writing(path, layouts, attributes) as sink:
-        for name, value in tensors.items():
-            sink.write(name, 0, np.ascontiguousarray(value))
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"the folder {path.parent} cannot be made: {error.strerror}") from error
+    with output.writing(
+        path, {key: Layout(value.shape, value.dtype) for key, value in tensors.items()}, attributes
+    ) as sink:
+        for key, value in tensors.items():
+            sink.write(key, 0, np.ascontiguousarray(value))
 
 
-def export(operators: list[Operator], folder: Path, compat: bool, force: bool) -> dict[str, list[Path]]:
+def export(
+    operators: Sequence[Operator], folder: Path, compat: bool, force: bool, extensions: bool
+) -> dict[str, list[Path]]:
     """Write FOLDER/OPERATOR/CASE.h5, and return each operator's files."""
-    planned = {folder / op.name / f"{each.name}.h5": each for op in operators for each in suite(op, compat)}
-    for path in planned:
-        if path.exists():
-            output.check_target(path, (), force, case=True)
-    for path, conformance in planned.items():
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise InputError(f"the folder {path.parent} cannot be made: {error.strerror}") from error
-        _write(conformance, path)
+    chosen = (each for op in operators for each in suite(op, compat) if extensions or not each.is_extension)
+    planned = {folder / each.operator.name / f"{each.name}.h5": each for each in chosen}
+    for path in filter(Path.exists, planned):
+        output.check_target(path, (), force, case=True)
+    source = (
+        "The inputs are seeded random numbers and chosen edge values. The expected values come from opcli's NumPy "
+        "reference, run in float64 on these very inputs and then rounded to their type"
+        + (", with Paddle's faults reproduced (--compat paddle)." if compat else ".")
+    )
+    for path, each in planned.items():
+        problem, more = each.problem(), {"source": source, "opcli_extension": int(each.is_extension)}
+        write_case(path, each.name, problem, problem.tensors | answers(problem, directions(each.operator)), more)
     return {op.name: [path for path, each in planned.items() if each.operator is op] for op in operators}

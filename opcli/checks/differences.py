@@ -9,18 +9,21 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
+from opcli.checks.problem import dense
 from opcli.checks.tolerance import is_stand_in
 from opcli.errors import InputError
-from opcli.host import Array, distinct
+from opcli.host import Array, distinct, is_float
 from opcli.ops.case import Tensors
 from opcli.ops.declare import GRAD, Operator, Role, Tensor
+from opcli.storage.spelling import level_name
 
-Prepare = Callable[[Tensors, bool], Callable[[], Tensors]]
-"""Given tensors and whether the gradient is wanted, a call that evaluates them as they then are."""
+Evaluate = Callable[[Tensors, bool], Tensors]
+"""Takes tensors, and whether the gradient is wanted."""
 ROUNDING = 16 * 2.0**-53
 KINK = 1e-2  # one-sided slopes that differ by this share do not belong to one smooth curve
 SMALL = 8192  # entries; of a larger tensor this many are sampled
@@ -64,20 +67,12 @@ class Slopes(NamedTuple):
     noise: Array  # what rounding may contribute
 
 
-def dense(results: Tensors, name: str, height: int) -> Array:
-    if f"{name}@ROWS" not in results:
-        return results[name]
-    full = np.zeros((height, *results[name].shape[1:]), results[name].dtype)
-    full[results[f"{name}@ROWS"]] = results[name]
-    return full
-
-
 class Check:
-    """`tensors` are float64 and ours to change. Each step is undone."""
+    """`tensors` are float64, have one leading axis and at most one level of LoD, and are ours to change. Each step is undone."""
 
-    def __init__(self, operator: Operator, tensors: Tensors, prepare: Prepare, settings: Settings) -> None:
-        self.operator, self.tensors, self.prepare, self.settings = operator, tensors, prepare, settings
-        self.rng, self.forward = np.random.default_rng(settings.seed), prepare(tensors, False)
+    def __init__(self, operator: Operator, tensors: Tensors, evaluate: Evaluate, settings: Settings) -> None:
+        self.operator, self.tensors, self.evaluate, self.settings = operator, tensors, evaluate, settings
+        self.rng, self.forward = np.random.default_rng(settings.seed), partial(evaluate, tensors, False)
         output = self.forward()[operator.differentiated]
         self.shape, self.base = output.shape, output.reshape(len(output), math.prod(output.shape[1:]))
         self.all_finite = all(np.isfinite(value).all() for value in tensors.values())
@@ -90,10 +85,10 @@ class Check:
         self.live, self.weights = outputs, np.where(outputs, self.random, 0)
         self.levels = np.where(outputs, np.abs(self.weights * self.base), 0)
         incoming = {self.operator.incoming.name: self.weights.reshape(self.shape)}
-        self.gradients = self.prepare(self.tensors | incoming, True)()
+        self.gradients = self.evaluate(self.tensors | incoming, True)
 
     def _gradient(self, tensor: Tensor) -> Array:
-        return dense(self.gradients, tensor.name + GRAD, len(self.tensors[tensor.name])).reshape(-1)
+        return dense(self.gradients, tensor.name + GRAD).reshape(-1)
 
     @contextmanager
     def _around_kinks(self, tensor: Tensor, at: Array) -> Iterator[tuple[Array, Array, Array]]:
@@ -163,8 +158,9 @@ class Check:
         if tensor.role is not Role.ROW:
             return np.zeros_like(at)
         rows = at // (values.size // len(values))
-        offsets = self.tensors.get(f"{tensor.name}@LOD0")
-        return rows if offsets is None else np.searchsorted(offsets, rows, "right") - 1
+        if not self.operator.pools:
+            return rows
+        return np.searchsorted(self.tensors[level_name(self.operator.inputs[0].name, 0)], rows, "right") - 1
 
     def _turns(self, units: Array) -> Array:
         """For each entry, how many before it have the same unit."""
@@ -247,13 +243,10 @@ class Check:
         return result
 
 
-def check_gradient(operator: Operator, tensors: Tensors, prepare: Prepare, settings: Settings) -> list[Result]:
+def check_gradient(operator: Operator, tensors: Tensors, evaluate: Evaluate, settings: Settings) -> list[Result]:
     own = {
-        name: np.array(value, "f8", order="C") if value.dtype.kind == "f" else value for name, value in tensors.items()
+        name: np.array(value, "f8", order="C") if is_float(value.dtype) else value for name, value in tensors.items()
     }
-    for tensor in operator.inputs:  # only the last level cuts the rows
-        levels = [name for name in own if name.startswith(f"{tensor.name}@LOD")]
-        own |= {f"{tensor.name}@LOD0": own.pop(name) for name in sorted(levels, key=lambda name: (len(name), name))}
     with np.errstate(all="ignore"):
-        check = Check(operator, own, prepare, settings)
+        check = Check(operator, own, evaluate, settings)
         return [check.tensor(tensor) for tensor in operator.inputs if tensor.grad and tensor.name in own]

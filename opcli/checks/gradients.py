@@ -8,20 +8,22 @@ from pathlib import Path
 import numpy as np
 
 from opcli.checks.compare import compare_member
-from opcli.checks.conformance import cases_of
+from opcli.checks.conformance import cases_of, is_small
 from opcli.checks.differences import Result, Settings, check_gradient
-from opcli.checks.tolerance import Verdict
-from opcli.engine.from_file import Task, plan_for, run_task
-from opcli.engine.in_memory import BUDGET, prepare
+from opcli.checks.problem import Problem, excerpt
+from opcli.checks.rounding import streamed_tolerances
+from opcli.checks.tolerance import Tolerance, Verdict
+from opcli.engine import blocks
+from opcli.engine.blocks import Bound
+from opcli.engine.from_file import Task, prepare_file, run_task
 from opcli.engine.names import answering, listing
-from opcli.engine.plan import Plan
 from opcli.engine.request import Request
 from opcli.errors import InputError
-from opcli.host import distinct, memory
 from opcli.host.interrupt import on_interrupt
-from opcli.ops.case import Attrs, Tensors
-from opcli.ops.declare import Role
-from opcli.storage.files import Files, Location, parse
+from opcli.ops.case import Tensors
+from opcli.ops.declare import MASK, Role
+from opcli.ops.job import counted
+from opcli.storage.files import Files, Location
 
 MOST_ENTRIES = 1 << 22  # in the rows that are checked
 
@@ -41,75 +43,78 @@ class Outcome:
         return all(verdicts) and any(result.checked for result in self.inputs)
 
 
-def _check(request: Request, tensors: Tensors, attrs: Attrs, settings: Settings) -> list[Result]:
-    plain = Request(request.name, flags=attrs, device=request.device, threads=request.threads, compat=request.compat)
-    requests = [replace(plain, grad=grad, memory=BUDGET) for grad in (False, True)]
-    return check_gradient(request.operator, tensors, lambda given, grad: prepare(requests[grad], given), settings)
+def _check(request: Request, bound: Bound, rows: range, settings: Settings) -> list[Result]:
+    problem, job = excerpt(bound, rows, flat=True), bound.job
+
+    def evaluate(tensors: Tensors, grad: bool) -> Tensors:
+        return replace(problem, tensors=tensors).run(grad, request.device, request.threads)
+
+    results = check_gradient(request.operator, problem.tensors, evaluate, settings)
+    for result in results:
+        if isinstance(result.position, list) and job.plan.inputs[result.tensor].tensor.role is Role.ROW:
+            result.position[:1] = map(int, np.unravel_index(rows.start + result.position[0], job.lead))
+    return results
 
 
 def check_cases(request: Request, settings: Settings) -> Iterator[Outcome]:
     for case in cases_of(request.operator):
-        if case.smooth:
-            yield Outcome(
-                request.name, case.name, _check(request, case.tensors, {**case.attrs, **request.flags}, settings)
-            )
+        if case.smooth and is_small(case):
+            bound = Problem(
+                request.operator, case.tensors, {**case.attrs, **request.flags}, bool(request.compat)
+            ).bound(False)
+            yield Outcome(request.name, case.name, _check(request, bound, range(bound.job.rows), settings))
 
 
-def _rows_to_check(plan: Plan, seed: int) -> range:
-    width = sum(given.width for given in plan.read(Role.ROW).values())
-    count = min(max(MOST_ENTRIES // max(width, 1), 1), plan.rows)
-    start = int(np.random.default_rng(seed).integers(plan.rows - count + 1))
+def _rows_to_check(bound: Bound, seed: int) -> range:
+    """From a row that counts, if the first that is drawn lies in padding."""
+    job = bound.job
+    width = sum(slot.width for slot in job.plan.inputs.values() if slot.tensor.role is Role.ROW)
+    count = min(max(MOST_ENTRIES // max(width, 1), 2), job.rows)
+    start = int(np.random.default_rng(seed).integers(job.rows - count + 1))
+    if count < job.rows and (job.plan.operator.loss or MASK.name in job.plan):
+        for block in blocks.of_indices(bound):
+            live = np.flatnonzero(counted(block) if job.plan.operator.loss else block[MASK.name]) + block.rows.start
+            if len(live):
+                chosen = int(live[min(np.searchsorted(live, start), len(live) - 1)])
+                if chosen >= start or block.rows.stop == job.rows:
+                    start = min(chosen, job.rows - count)
+                    break
     return range(start, start + count)
 
 
-def _load(plan: Plan, rows: range) -> Tensors:
-    tensors = {}
-    for name, given in plan.inputs.items():
-        span = rows if given.tensor.role is Role.ROW else range(given.source.rows)
-        memory.require(4 * 8 * len(span) * given.width, f"{given.source.label}, in float64 and with its gradient,")
-        tensors[name] = given.rows(span).reshape(len(span), *given.shape[1:])
-        given.source.verify()
-        if given.tensor.lod and plan.by_sequence:
-            inside = [offsets[(offsets > rows.start) & (offsets < rows.stop)] for _, offsets in plan.lod[-1].windows()]
-            tensors[f"{name}@LOD0"] = distinct(np.concatenate([[rows.start, rows.stop], *inside])) - rows.start
-    return tensors
-
-
 def _judge_port(
-    request: Request, location: Location | None, files: Files, port: str, rtol: float | None, atol: float | None
+    request: Request, location: Location | None, files: Files, port: str, given: Tolerance
 ) -> list[Verdict]:
-    theirs = files.container(parse(port))
-    names = [tensor.name for tensor in plan_for(request, location, files).outputs]
+    theirs, prepared = files.container(files.parse(port)), prepare_file(request, location, files)
+    names = list(prepared.bound.job.plan.outputs)
     if not answering(theirs, names) and not (theirs.single and len(names) == 1):
         raise InputError(f"{theirs.label} holds none of {', '.join(names)}. There is: {listing(theirs.names())}")
     scratch = tempfile.TemporaryDirectory(prefix="opcli-")
     with scratch as folder, on_interrupt(scratch.cleanup), Files() as own:
-        run_task(request, Task(location, Path(folder, "kernel.h5")), files)
-        return [compare_member(theirs, own.file(Path(folder, "kernel.h5")), name, rtol, atol) for name in names]
+        run_task(request, Task(location, path := Path(folder, "kernel.h5")), files)
+        each = streamed_tolerances(prepared, Path(folder)) if given.rtol is given.atol is None else {}
+        lone = theirs.single and len(names) == 1
+        return [
+            compare_member(theirs, own.file(path), name, given._replace(each=each.get(name)), lone)[0] for name in names
+        ]
 
 
-def check_file(
-    request: Request, text: str | None, settings: Settings, port: str | None, rtol: float | None, atol: float | None
-) -> Outcome:
-    location = parse(text) if text else None
+def check_file(request: Request, text: str | None, settings: Settings, port: str | None, given: Tolerance) -> Outcome:
     with Files() as files:
+        location = files.parse(text) if text else None
         # The gradient's plan may learn an attribute from a stored result; the forward plan then wants every input.
-        learnt = plan_for(replace(request, grad_ones=True), location, files).job.attrs
+        learnt = prepare_file(replace(request, grad_ones=True), location, files).bound.job.attrs
         attrs = {
             a.name: learnt[a.name] for a in request.operator.attributes if a.from_files and learnt[a.name] is not None
         }
-        plan = plan_for(
-            replace(request, grad=False, grad_ones=False, flags={**request.flags, **attrs}), location, files
-        )
-        verdicts = _judge_port(replace(request, grad=True), location, files, port, rtol, atol) if port else []
-        rows = _rows_to_check(plan, settings.seed)
+        forward = replace(request, grad=False, grad_ones=False, flags={**request.flags, **attrs})
+        bound = prepare_file(forward, location, files).bound
+        verdicts = _judge_port(replace(request, grad=True), location, files, port, given) if port else []
+        rows = _rows_to_check(bound, settings.seed)
         try:
-            results = _check(request, _load(plan, rows), attrs, settings)
+            results = _check(request, bound, rows, settings)
         except InputError:
-            run_task(plan.request, Task(location, None), files)  # refuses too, naming the file and the true position
+            run_task(forward, Task(location, None), files)  # refuses too, naming the file and the true position
             raise
-    for result in results:
-        if isinstance(result.position, list) and plan.inputs[result.tensor].tensor.role is Role.ROW:
-            result.position[0] += rows.start
-    part = None if len(rows) == plan.rows else [rows.start, rows.stop]
+    part = None if len(rows) == bound.job.rows else [rows.start, rows.stop]
     return Outcome(request.name, text or "bound tensors", results, part, verdicts)

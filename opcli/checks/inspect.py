@@ -10,17 +10,15 @@ from opcli import ops
 from opcli.checks import walk
 from opcli.checks.statistics import Level, Statistics, first_bad, lengths, sequence_of, statistics
 from opcli.engine.bind import Binding
-from opcli.engine.convert import is_float
-from opcli.engine.names import lod_name
-from opcli.engine.offsets import Offsets
-from opcli.engine.plan import check_written, make_plan
+from opcli.engine.prepare import check_written, prepare
 from opcli.engine.request import Request
 from opcli.errors import InputError, MissingAttribute, NotNumbers
 from opcli.host import Shape
-from opcli.host.threads import usable_cores
-from opcli.ops.declare import GRAD, Kind
-from opcli.storage.files import Files, natural
+from opcli.ops.declare import MASK, Kind, Tensor
+from opcli.ops.job import Job
+from opcli.storage.files import Files
 from opcli.storage.source import Container, Source
+from opcli.storage.spelling import level_name, normal
 
 
 @dataclass
@@ -68,70 +66,78 @@ def each_group(text: str, files: Files) -> Iterator[Container]:
 
 
 def _open(group: Container, name: str) -> Source:
-    source = group.tensor(name)
-    source.threads = usable_cores()
-    check_written(source)
+    check_written(source := group.tensor(name))
     return source
 
 
-def _checked(levels: list[Offsets], source: Source, name: str) -> list[Offsets]:
-    total = source.rows
-    for level in reversed(levels):
-        level.check(total, f"rows of {name}" if level is levels[-1] else "sequences of the level below")
-        total = level.sequences
-    return levels
-
-
-def _levels(group: Container, name: str) -> list[Offsets]:
-    """A tensor's LoD. One that is named after the tensor must be right; a bare `offsets` is taken where it fits."""
-    source, names = group.tensor(name), group.tensors()
-
-    def named(owner: str, bare: bool) -> list[Offsets]:
-        found = {level: member for member in names if (level := lod_name(member, owner, bare))}
-        return [Offsets(group.tensor(found[level]), level == "@LENGTHS") for level in sorted(found, key=natural)]
-
-    if own := named(name, False) or [Offsets(level, False) for level in source.lod]:
-        return _checked(own, source, name)
-    with contextlib.suppress(InputError):
-        return [] if lod_name(name, "") else _checked(named(name.removesuffix(GRAD), True), source, name)
-    return []
-
-
-def _describe(group: Container, name: str) -> TensorInfo:
+def _describe(lods: walk.Lods, name: str) -> TensorInfo:
     info = TensorInfo(name)
     try:
-        source = _open(group, name)
+        source = _open(lods.group, name)
         info.shape, info.dtype, info.storage = source.shape, source.dtype.name, source.storage
         info.statistics = statistics(source)
-        info.lod = [lengths(f"{name}@LOD{at}", level) for at, level in enumerate(_levels(group, name))]
+        info.lod = [lengths(level_name(name, at), level) for at, level in enumerate(lods.of(name))]
+        if source.sparse:
+            info.note = f"{name} is row-sparse: {source.rows:,} of {source.sparse.height:,} rows"
     except InputError as error:
         info.note, info.damaged = str(error), not isinstance(error, NotNumbers) and info.statistics is None
     return info
 
 
+def _is_plausible(tensor: Tensor, info: TensorInfo, job: Job | None) -> bool:
+    """By its extremes."""
+    values = info.statistics
+    if not values or values.min is None:
+        return True
+    beyond = (
+        job
+        and tensor.below in job.plan.sizes
+        and values.max >= job.plan[tensor.below]
+        and values.max != job.attrs.get(tensor.spared)
+    )
+    is_data = tensor.kind is Kind.INTEGER and "float" in info.dtype
+    return not ((beyond and job and MASK.name not in job.plan) or is_data or (tensor.positive and values.min < 0))
+
+
 def _fit(request: Request, group: Container, files: Files, found: dict[str, TensorInfo]) -> Fit | None:
-    operator, flags, sizes = request.operator, list[str](), {}
+    operator, flags, job = request.operator, list[str](), None
     try:
         binding = Binding(request, group, files)
         try:
-            sizes = make_plan(binding).job.sizes
+            job = prepare(binding).bound.job
         except MissingAttribute as missing:
             given = {*group.attributes(), *group.names()}
             wanted = [a for a in operator.attributes if a.name == missing.name or (a.required and a.name not in given)]
-            flags = [f"{attribute.flag} N" for attribute in wanted]
+            flags = [f"{a.flag}|--no-{a.flag[2:]}" if a.type is bool else f"{a.flag} N" for a in wanted]
     except InputError:
         return None
     for tensor in operator.inputs:
-        member = binding.members.get(tensor.name)
-        values = found[member.name].statistics if member in binding.used and member and member.name in found else None
-        if member and values and values.min is not None:
-            beyond = tensor.below in sizes and values.max >= sizes[tensor.below].value
-            data = tensor.kind is Kind.INTEGER and is_float(member.source.dtype)
-            if beyond or data or (tensor.positive and values.min < 0):
-                return None
+        member, slot = binding.members.get(tensor.name), job and job.plan.inputs.get(tensor.name)
+        if (
+            member
+            and member.name in found
+            and (slot or not job)
+            and not _is_plausible(slot.tensor if slot else tensor, found[member.name], job)
+        ):
+            return None
     place = f"./{group.label}" if group.label.startswith("-") else group.label
     words = ["opcli run", operator.name, shlex.quote(place), *["--grad"] * request.grad, *flags]
     return Fit(operator.name, request.grad, " ".join(words))
+
+
+def _fits(group: Container, files: Files, found: dict[str, TensorInfo]) -> list[Fit]:
+    names = set(map(normal, found))
+    fits = []
+    for operator in ops.operators():
+        tensors = operator.reads(bool(operator.differentiated))
+        if group.single or names & {
+            normal(name) for t in tensors for name in (t.name, *t.also, *t.otherwise, *operator.stand_ins.values())
+        }:
+            fits += [
+                _fit(Request(operator.name, grad), group, files, found)
+                for grad in (False, True)[: 1 + bool(operator.differentiated)]
+            ]
+    return [fit for fit in fits if fit]
 
 
 def describe(group: Container, files: Files) -> GroupInfo:
@@ -141,22 +147,19 @@ def describe(group: Container, files: Files) -> GroupInfo:
             attributes[name] = group.attribute(name)
         except InputError:
             attributes[name] = "(cannot be read)"
-    found = {name: _describe(group, name) for name in walk.tensors(group)}
-    requests = [
-        Request(op.name, grad) for op in ops.operators() for grad in (False, True)[: 1 + bool(op.differentiated)]
-    ]
-    fits = [fit for request in requests if found and (fit := _fit(request, group, files, found))]
-    return GroupInfo(group.label, attributes, list(found.values()), fits)
+    lods = walk.Lods(group)
+    found = {name: _describe(lods, name) for name in walk.tensors(group)}
+    return GroupInfo(group.label, attributes, list(found.values()), _fits(group, files, found))
 
 
 def check_finite(text: str, files: Files) -> tuple[Finding | None, int]:
     """The first bad value, and the number of tensors that were looked at."""
-    count = 0
+    count, masked = 0, {normal(tensor.name) for op in ops.operators() for tensor in op.outputs if tensor.masked}
     unreadable: NotNumbers | None = None
     for group in each_group(text, files):
         for name in walk.tensors(group):
             try:
-                bad = first_bad(_open(group, name))
+                bad = first_bad(_open(group, name), normal(name) in masked)
             except NotNumbers as error:
                 if not error.text:
                     unreadable = unreadable or error
@@ -165,7 +168,7 @@ def check_finite(text: str, files: Files) -> tuple[Finding | None, int]:
             if bad:
                 sequence: list[int] = []
                 with contextlib.suppress(InputError):
-                    sequence = sequence_of((bad[0] or [0])[0], _levels(group, name))
+                    sequence = sequence_of((bad[0] or [0])[0], walk.Lods(group).of(name))
                 return Finding(group.label, name, *bad, sequence), count
     if unreadable:
         raise InputError(f"the {count:,} tensors are finite, but a NaN could hide in what is not one: {unreadable}")

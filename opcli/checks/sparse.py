@@ -1,21 +1,19 @@
 """Row-sparse gradients in a comparison, where each equals its dense form."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
-from opcli.checks.tolerance import Verdict, compare_tensors
+from opcli.checks.tolerance import Tolerance, Verdict, compare_tensors
 from opcli.engine.convert import INT64, convert
 from opcli.engine.names import answering, only
 from opcli.errors import InputError
-from opcli.host import Array, distinct
-from opcli.storage.source import ArraySource, Container, Source
+from opcli.host import Array, distinct, is_float, memory
+from opcli.storage.source import PLAIN, Access, ArraySource, Container, Source
+from opcli.storage.spelling import sparse_names
 
-PARTS = "@ROWS", "@HEIGHT"
 
-
-@dataclass
-class Operand:
+class Operand(NamedTuple):
     values: Source
     rows: Array | None = None
     """Ascending, if it is row-sparse."""
@@ -29,43 +27,62 @@ class Spread(Source):
         super().__init__(values.label, (height, *values.shape[1:]), values.dtype)
         self._values, self._rows = values, rows
 
-    def read(self, start: int, stop: int) -> Array:
+    def read(self, start: int, stop: int, access: Access = PLAIN) -> Array:
         dense = np.zeros((stop - start, *self.shape[1:]), self.dtype)
         begin, end = np.searchsorted(self._rows, [start, stop]).tolist()
-        dense[self._rows[begin:end] - start] = self._values.read(begin, end)
+        dense[self._rows[begin:end] - start] = self._values.read(begin, end, access)
         return dense
 
     def verify(self) -> None:
         self._values.verify()
 
 
-def _integers(container: Container, name: str) -> Array | None:
-    if member := only(container, name, answering(container, [name])):
-        source = member.source
-        return convert(source.whole().reshape(-1, 1), INT64, source.label, (source.rows * source.width,)).ravel()
-    return None
+def _integers(source: Source) -> Array:
+    return convert(source.whole().reshape(-1, 1), INT64, source.label, (source.rows * source.width,)).ravel()
+
+
+def parts_of(container: Container, name: str) -> list[str]:
+    """The members that make a gradient row-sparse: its rows, and perhaps its height."""
+    if not name.lower().endswith("grad"):
+        return []
+    rows, height = (only(container, part, answering(container, [part])) for part in sparse_names(name))
+    return [part.name for part in (rows, height) if part] if rows else []
+
+
+def _added_up(values: Source, rows: Array) -> tuple[Source, Array]:
+    """Paddle lets rows repeat. They add up in float64, and the sums are then rounded once."""
+    rows, inverse = np.unique(rows, return_inverse=True)
+    memory.require(16 * len(rows) * values.width, f"adding up the repeated rows of {values.label}")
+    sums, step = (
+        np.zeros((len(rows), *values.shape[1:]), "f8" if is_float(values.dtype) else "i8"),
+        1 + (1 << 20) // max(values.width, 1),
+    )
+    for start in range(0, values.rows, step):
+        np.add.at(
+            sums, inverse[start : start + step], values.read(start, min(start + step, values.rows)).astype(sums.dtype)
+        )
+    values.verify()
+    with np.errstate(over="ignore"):
+        return ArraySource(values.label, sums.astype(values.dtype) if is_float(values.dtype) else sums), rows
 
 
 def operand(container: Container, name: str) -> Operand:
     values = container.tensor(name)
-    rows = _integers(container, name + PARTS[0]) if name.lower().endswith("grad") else None
-    if rows is None:
+    if values.sparse:
+        rows, heights = _integers(values.sparse.rows), [values.sparse.height]
+    elif parts := [_integers(container.tensor(part)) for part in parts_of(container, name)]:
+        rows, heights = parts[0], parts[1].tolist() if parts[1:] else [None]
+    else:
         return Operand(values, None, values.rows)
-    height = _integers(container, name + PARTS[1])
-    if len(rows) != values.rows or rows.min(initial=0) < 0 or (height is not None and len(height) != 1):
+    if len(rows) != values.rows or rows.min(initial=0) < 0 or len(heights) != 1:
         raise InputError(f"{values.label} has {values.rows} rows, and its @ROWS and @HEIGHT do not describe them")
-    if (np.diff(rows) <= 0).any():  # Paddle lets rows repeat, and they then add up
-        rows, inverse = np.unique(rows, return_inverse=True)
-        merged = np.zeros((len(rows), *values.shape[1:]), values.dtype)
-        np.add.at(merged, inverse, values.whole())
-        values = ArraySource(values.label, merged)
-    return Operand(values, rows, None if height is None else int(height[0]))
+    return Operand(*(_added_up(values, rows) if (np.diff(rows) <= 0).any() else (values, rows)), heights[0])
 
 
-def compare_operands(name: str, actual: Operand, expected: Operand, rtol: float | None, atol: float | None) -> Verdict:
+def compare_operands(name: str, actual: Operand, expected: Operand, tolerance: Tolerance) -> Verdict:
     sparse = [each.rows for each in (actual, expected) if each.rows is not None]
     if not sparse:
-        return compare_tensors(name, actual.values, expected.values, rtol, atol)
+        return compare_tensors(name, actual.values, expected.values, tolerance)
     least = max(int(rows.max(initial=-1)) for rows in sparse) + 1
     height = next((each.height for each in (expected, actual) if each.height is not None), least)
     shape = (height, *expected.values.shape[1:])
@@ -74,14 +91,16 @@ def compare_operands(name: str, actual: Operand, expected: Operand, rtol: float 
     # Two sparse tensors are compared on the rows that either has: the table itself may be enormous.
     union = distinct(np.concatenate(sparse)) if len(sparse) == 2 else None
 
-    def spread(each: Operand) -> Source:
-        if each.rows is None:
-            return each.values
-        if union is None:
-            return Spread(each.values, each.rows, height)
-        return Spread(each.values, np.searchsorted(union, each.rows), len(union))
+    def spread(values: Source, rows: Array | None) -> Source:
+        if rows is None:
+            return values
+        return (
+            Spread(values, rows, height) if union is None else Spread(values, np.searchsorted(union, rows), len(union))
+        )
 
-    renumber = int if union is None else union.item
-    verdict = compare_tensors(name, spread(actual), spread(expected), rtol, atol, expected.values, renumber)
+    tolerance = tolerance._replace(each=tolerance.each and spread(tolerance.each, expected.rows))
+    verdict = compare_tensors(
+        name, spread(*actual[:2]), spread(*expected[:2]), tolerance, int if union is None else union.item
+    )
     verdict.shape = shape
     return verdict

@@ -1,18 +1,17 @@
 """What one tensor holds, found in one streamed pass."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from opcli.checks.tolerance import is_stand_in, widened
-from opcli.engine.convert import is_float
+from opcli.checks.tolerance import is_stand_in
+from opcli.checks.windows import Windows, pieces, widened
 from opcli.engine.offsets import Offsets
-from opcli.host import Array
+from opcli.host import Array, is_float, threads
 from opcli.kernels import HUGE
 from opcli.storage.source import Source
-
-WINDOW = 4 << 20  # bytes; the passes over one window then stay in the cache
 
 
 @dataclass
@@ -37,35 +36,62 @@ class Level:
     """Sequences by length: 0, 1, 2–3, 4–7, ..."""
 
 
+def _summary(values: Array) -> tuple[Statistics, int]:
+    """With the number of finite values."""
+    found, values = Statistics(), widened(values)
+    found.min, found.max = values.min(), values.max()
+    if not (math.isfinite(found.min) and math.isfinite(found.max)):
+        found.nan, found.inf, values = (
+            int(np.isnan(values).sum()),
+            int(np.isinf(values).sum()),
+            values[np.isfinite(values)],
+        )
+        if len(values) == 0:
+            return found, 0
+        found.min, found.max = values.min(), values.max()
+    if max(-float(found.min), float(found.max)) > 1e30:  # their sum might overflow
+        found.mean = float((values / np.float64(len(values))).sum())
+    else:
+        found.mean = float(values.sum(dtype=None if is_float(values.dtype) else "f8")) / len(values)
+    return found, len(values)
+
+
 def statistics(source: Source) -> Statistics:
-    found, count, mean = Statistics(), 0, 0.0
-    for _, rows in source.windows(WINDOW):
-        values = widened(rows)
-        low, high = values.min(), values.max()
-        if not (np.isfinite(low) and np.isfinite(high)):
-            found.nan += int(np.isnan(values).sum())
-            found.inf += int(np.isinf(values).sum())
-            if (values := values[np.isfinite(values)]).size == 0:
-                continue
-            low, high = values.min(), values.max()
-        found.min, found.max = (low, high) if count == 0 else (min(found.min, low), max(found.max, high))
-        count += values.size
-        large = max(-float(low), float(high)) > 1e300  # their sum would overflow
-        part = float((values / count).sum() if large else values.sum(dtype="f8") / count)
-        found.mean = mean = mean * (1 - values.size / count) + part
+    windows, parts = Windows(source.transposed() or source), dict[int, tuple[Statistics, int]]()
+    for number in range(len(windows)):
+        (values,), first = windows.read(number), windows.first(number)
+        threads.each(
+            pieces(len(values), 1 << 18),
+            lambda part: parts.update({first + part.start: _summary(values[part])}),
+            windows.access.threads,
+        )
+    source.verify()
+    found = Statistics(nan=sum(part.nan for part, _ in parts.values()), inf=sum(part.inf for part, _ in parts.values()))
+    if total := sum(count for _, count in parts.values()):
+        finite = [pair for pair in parts.values() if pair[1]]
+        found.min, found.max = min(part.min for part, _ in finite), max(part.max for part, _ in finite)
+        found.mean = math.fsum((part.mean or 0) * (count / total) for part, count in finite)
     return found
 
 
-def first_bad(source: Source) -> tuple[list[int], Any] | None:
-    """The position and value of the first NaN, infinity or ±1e20."""
-    for start, rows in source.windows(WINDOW) if is_float(source.dtype) else ():
-        values = widened(rows)
-        if max(-values.min(), values.max()) < HUGE / 2:
-            continue
-        if (bad := ~np.isfinite(values) | is_stand_in(values.astype("f8"), source.dtype)).any():
-            source.verify()
-            at = int(bad.argmax())
-            return [int(i) for i in np.unravel_index(start * source.width + at, source.shape)], values.flat[at]
+def first_bad(source: Source, masked: bool) -> tuple[list[int], Any] | None:
+    """The position and value of the first NaN, infinity or ±1e20. If `masked`, −1e20 is an ordinary value."""
+    windows = Windows(source)
+    for number in range(len(windows) if is_float(source.dtype) else 0):
+        (window,) = windows.read(number)
+        for part in pieces(len(window), 1 << 18):
+            values = widened(window[part])
+            if values.min() > -HUGE / 2 and values.max() < HUGE / 2:
+                continue
+            with np.errstate(invalid="ignore"):
+                bad = ~np.isfinite(values) | (
+                    is_stand_in(values.astype("f8"), source.dtype) & ((values > 0) | (not masked))
+                )
+            if bad.any():
+                source.verify()
+                position = np.unravel_index(windows.first(number) + part.start + int(bad.argmax()), source.shape)
+                return [int(i) for i in position], values[bad.argmax()]
+    source.verify()
     return None
 
 

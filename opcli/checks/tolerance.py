@@ -1,24 +1,28 @@
-"""Holds one tensor against another, in bounded memory."""
+"""Holds one tensor against another, in bounded memory.
+
+The default atol is known only once all of the expected tensor has been seen. So a first pass notes how large an atol
+each window would need, and a second one looks closely at those that need more than it turns out to be.
+"""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from opcli.engine.convert import is_float
-from opcli.host import Array, DType, Shape, memory
+from opcli.checks.magnitude import SHORTEST_ROW, Magnitudes
+from opcli.checks.windows import Windows, pieces, widened
+from opcli.host import Array, DType, Shape, is_float, threads
 from opcli.kernels import HUGE
 from opcli.storage.source import Source
 
-ENTRIES = 1 << 16  # compared at a time
 WORST = 5
 RTOLS = {8: 1e-10, 4: 1e-5, 2: 1e-2}
 FORMATS = {"float64": (53, -1021), "float32": (24, -125), "float16": (11, -13), "bfloat16": (8, -125)}
 """Binary digits, and the exponent of the smallest normal number, as `frexp` gives it."""
 EDGES = (1, 10, 100, 1e3, 1e4, 1e5, math.inf)
-BINS = ("equal", "within", "1–10×", "10–100×", "100–1e3×", "1e3–1e4×", "1e4–1e5×", "beyond", "must be equal")
+BINS = ("within", "1–10×", "10–100×", "100–1e3×", "1e3–1e4×", "1e4–1e5×", "beyond", "must be equal")
 
 
 def is_stand_in(values: Array, dtype: DType) -> Array:
@@ -26,9 +30,15 @@ def is_stand_in(values: Array, dtype: DType) -> Array:
     return np.abs(np.abs(values) - HUGE) <= HUGE * (4e-3 if dtype.itemsize == 2 else 1e-7)
 
 
-def widened(values: Array) -> Array:
-    """In a type that NumPy computes in at full speed."""
-    return values.astype("f4") if is_float(values.dtype) and values.dtype.itemsize == 2 else values
+class Tolerance(NamedTuple):
+    """What the user gave, and the tolerance of each entry where that is known. The user's figures come first."""
+
+    rtol: float | None = None
+    atol: float | None = None
+    each: Source | None = None
+
+
+DEFAULT = Tolerance()
 
 
 @dataclass
@@ -50,9 +60,13 @@ class Verdict:
     mismatches: int = 0
     rtol: float = 0.0
     atol: float = 0.0
+    basis: str = "equal values"
+    """How the tolerance came about."""
     max_abs: float = 0.0
     max_rel: float = 0.0
     max_ulp: float = 0.0
+    max_excess: float | None = None
+    """With a tolerance for each entry, the largest error in units of it."""
     worst: list[Mismatch] = field(default_factory=list)
     histogram: dict[str, int] = field(default_factory=dict)
     """Entries by their error in units of the tolerance."""
@@ -61,87 +75,153 @@ class Verdict:
     def passed(self) -> bool:
         return not self.problem and not self.mismatches
 
-
-def root_mean_square(source: Source) -> float:
-    """Of the finite values that are no stand-ins. Scaled, so that neither 1e200 nor 1e-200 is lost."""
-    parts, count = [], 0
-    for _, rows in source.windows(ENTRIES * source.dtype.itemsize):
-        values = np.abs(rows.astype("f8").ravel())
-        if not (largest := values.max()) < HUGE / 2:
-            values = values[np.isfinite(values) & ~is_stand_in(values, source.dtype)]
-            largest = values.max(initial=0)
-        count += len(values)
-        if largest:
-            values /= largest
-            parts.append((float(largest), math.sqrt(np.einsum("i,i", values, values))))
-    return math.hypot(*(largest * (norm / math.sqrt(count)) for largest, norm in parts))
+    def explanation(self) -> str:
+        if self.problem:
+            return self.problem
+        worst = self.worst[0]
+        return (
+            f"{self.mismatches:,} of {self.entries:,} entries differ; the worst is at {worst.position}: "
+            f"{worst.actual!s}, where {worst.expected!s} is expected"
+        )
 
 
-def _differing(actual: Array, expected: Array) -> Array:
-    different = actual != expected
-    if is_float(actual.dtype) and not is_float(expected.dtype):  # 2^60 + 1 is equal to 2^60 as a float
-        different |= actual.astype(expected.dtype) != expected
-    return np.flatnonzero(different)
-
-
-def _measure(verdict: Verdict, actual: Array, expected: Array, coarser: DType | None) -> Array:
-    """For entries that are not equal: note the largest errors, and return each in units of its tolerance."""
-    if not is_float(actual.dtype) and not is_float(expected.dtype):
+def _errors(actual: Array, expected: Array) -> Array:
+    """|a − e|. It is 0 for equal infinities and for two NaN, and infinite if only one side is finite."""
+    if not is_float(expected.dtype):
+        differs = (actual != expected) | (actual.astype(expected.dtype) != expected)  # 2^60 + 1 is 2^60 as a float
+        if is_float(actual.dtype):
+            return np.where(differs, np.fmax(np.abs(actual - expected), np.finfo("f4").tiny), 0)
         gaps = actual.astype("u8") - expected.astype("u8")  # exact, where floats would round
-        error = np.where(actual > expected, gaps, -gaps).astype("f8")
-    else:
-        error = np.abs(actual.astype("f8") - expected)
-    size = np.abs(expected.astype("f8"))
-    finite = np.isfinite(size) & np.isfinite(actual)
-    verdict.max_abs = max(verdict.max_abs, error.max(initial=0, where=finite))
-    verdict.max_rel = max(verdict.max_rel, (error / size).max(initial=0, where=finite & (size > 0)))
-    if coarser is None:
-        return np.full(len(error), math.inf)
-    digits, lowest = FORMATS[coarser.name]
-    exponent = np.where(size > 0, np.maximum(np.frexp(size)[1], lowest), lowest)
-    verdict.max_ulp = max(verdict.max_ulp, np.ldexp(error, digits - exponent).max(initial=0, where=finite))
-    excess = np.minimum(error / (verdict.rtol * size + verdict.atol), np.finfo("f8").max)
-    return np.where(finite, excess, math.inf)
+        return np.where(actual > expected, gaps, -gaps).astype("f8")
+    error = np.subtract(actual, expected)
+    if not np.abs(error, out=error).max() < math.inf:
+        agrees = (actual == expected) | (np.isnan(actual) & np.isnan(expected))
+        error[~np.isfinite(error)] = math.inf
+        error[agrees] = 0
+    return error
+
+
+def _measure(actual: Array, expected: Array, rtol: float, coarser: DType | None) -> list[float]:
+    """The atol that these entries need, and their largest errors: absolute, relative and in ULP."""
+    error = _errors(actual, expected)
+    if not (largest := error.max()):
+        return [0, 0, 0, 0]
+    size, is_finite = np.abs(expected, dtype=error.dtype), largest < math.inf
+    if not is_finite:
+        error[error == math.inf] = 0
+    work = error / size
+    relative = np.fmax.reduce(work)
+    relative = relative if relative < math.inf else work.max(initial=0, where=work < math.inf)
+    needed = np.fmax.reduce(np.subtract(error, np.multiply(size, rtol, out=work), out=work)) if is_finite else math.inf
+    ulp = 0.0
+    if coarser is not None:
+        (digits, lowest), bits = FORMATS[coarser.name], size.view(f"i{size.itemsize}")
+        bits &= np.array(math.inf, size.dtype).view(bits.dtype)  # leaves the power of two below each size
+        ulp = float(
+            np.fmax.reduce(np.divide(error, np.maximum(size, 2.0 ** (lowest - 1), out=size), out=work))
+        ) * 2.0 ** (digits - 1)
+    return [needed, largest if is_finite else error.max(), relative, ulp]
+
+
+class _Comparison:
+    def __init__(self, verdict: Verdict, actual: Source, expected: Source, tolerance: Tolerance) -> None:
+        self.verdict, self.sources, self.magnitudes = verdict, (actual, expected), None
+        floats = [source.dtype for source in self.sources if is_float(source.dtype)]
+        self.coarser = min(floats, key=lambda dtype: FORMATS[dtype.name]) if is_float(expected.dtype) else None
+        self.each = tolerance.each if tolerance.rtol is tolerance.atol is None and self.coarser else None
+        if self.each:
+            verdict.basis = "what rounding can explain, for each entry"
+        elif self.coarser:
+            verdict.rtol = RTOLS[self.coarser.itemsize] if tolerance.rtol is None else tolerance.rtol
+            verdict.atol, verdict.basis = tolerance.atol or 0.0, "--atol"
+        self.follows_data = bool(self.coarser) and not self.each and tolerance.atol is None
+
+    def screen(self, windows: Windows) -> list[float]:
+        """The atol that each window needs. The errors go into the verdict."""
+        verdict, needs = self.verdict, []
+        for number in range(len(windows)):
+            (actual, expected), found = windows.read(number), [[0.0] * 4]
+
+            def measure(part: slice) -> None:
+                with np.errstate(all="ignore"):
+                    found.append(_measure(widened(actual[part]), widened(expected[part]), verdict.rtol, self.coarser))  # noqa: B023
+
+            threads.each(pieces(len(expected)), measure, windows.access.threads)
+            needed, *errors = map(float, np.fmax.reduce(found))
+            verdict.max_abs, verdict.max_rel, verdict.max_ulp = map(
+                max, errors, (verdict.max_abs, verdict.max_rel, verdict.max_ulp)
+            )
+            needs.append(needed)
+            if self.follows_data and (len(windows) > 1 or needed > 0):
+                self.magnitudes = self.magnitudes or Magnitudes()
+                self.magnitudes.add(*Magnitudes.sample(expected))
+        if self.follows_data:
+            median = self.magnitudes.median() if self.magnitudes else 0.0
+            verdict.atol, verdict.basis = verdict.rtol * median, "rtol alone"
+            if median:
+                verdict.basis = f"atol is rtol × {median:.2g}, the median magnitude without zeros and masks, or × a row's own median if larger"
+        return needs
+
+    def _allowed(self, expected: Array, error: Array, row: int) -> Array:
+        allowed = np.nan_to_num(self.verdict.rtol * np.abs(expected, dtype="f8"), posinf=0) + self.verdict.atol
+        if self.magnitudes and row >= SHORTEST_ROW:
+            rows = np.flatnonzero((error > allowed).reshape(-1, row).any(1))
+            medians = self.magnitudes.row_medians(expected.reshape(-1, row)[rows])
+            allowed.reshape(-1, row)[rows] += np.maximum(self.verdict.rtol * medians - self.verdict.atol, 0)[:, None]
+        return allowed
+
+    def _excesses(self, windows: Windows, wanted: list[int]) -> Iterator[tuple[int, Array, Array, Array]]:
+        """For each piece of these windows: its first entry, its values, and their errors in units of the tolerance."""
+        for number in wanted:
+            arrays = windows.read(number)
+            row = windows.shape[-1] if len(windows.shape) > 1 and len(arrays[0]) % windows.shape[-1] == 0 else 1
+            for part in pieces(len(arrays[0]), row):
+                actual, expected, *each = (widened(array[part]) for array in arrays)
+                error = _errors(actual, expected).astype("f8")
+                excess = np.minimum(
+                    error / (each[0] if each else self._allowed(expected, error, row)), np.finfo("f8").max
+                )
+                excess[(error == math.inf) | (self.coarser is None)] = math.inf
+                excess[error == 0] = 0
+                yield windows.first(number) + part.start, actual, expected, excess
+
+    def look_closely(self, windows: Windows, wanted: list[int], row_number: Callable[[int], int]) -> None:
+        verdict, counts = self.verdict, np.zeros(len(BINS), np.int64)
+        for first, actual, expected, excess in self._excesses(windows, wanted):
+            if self.each:
+                verdict.max_excess = max(verdict.max_excess or 0, float(excess.max()))
+            bad = np.flatnonzero(excess > 1)
+            counts += np.bincount(np.searchsorted(EDGES, excess[bad]) + np.isinf(excess[bad]), minlength=len(BINS))
+            if len(verdict.worst) == WORST:
+                bad = bad[excess[bad] > verdict.worst[-1].excess]
+            for k in bad[np.argsort(-excess[bad], kind="stable")[:WORST]]:
+                position = [int(i) for i in np.unravel_index(first + k, windows.shape)]
+                position[:1] = map(row_number, position[:1])
+                verdict.worst.append(Mismatch(position, actual[k], expected[k], float(excess[k])))
+            verdict.worst = sorted(verdict.worst, key=lambda mismatch: -mismatch.excess)[:WORST]
+        verdict.mismatches = int(counts.sum())
+        counts[0] = verdict.entries - verdict.mismatches
+        verdict.histogram = dict(zip(BINS, counts.tolist(), strict=True)) if verdict.mismatches else {}
 
 
 def compare_tensors(
-    name: str,
-    actual: Source,
-    expected: Source,
-    rtol: float | None = None,
-    atol: float | None = None,
-    scale: Source | None = None,
-    row_number: Callable[[int], int] = int,
+    name: str, actual: Source, expected: Source, tolerance: Tolerance = DEFAULT, row_number: Callable[[int], int] = int
 ) -> Verdict:
-    """`scale` stands in for `expected` in the default atol, and `row_number` renumbers rows for the report."""
-    verdict = Verdict(name, expected.shape)
+    """`row_number` renumbers rows for the report."""
+    verdict = Verdict(name, expected.shape, entries=math.prod(expected.shape))
     if actual.shape != expected.shape:
         verdict.problem = f"the shape is {list(actual.shape)}, and {list(expected.shape)} is expected"
         return verdict
-    floats = [source.dtype for source in (actual, expected) if is_float(source.dtype)]
-    coarser = min(floats, key=lambda dtype: FORMATS[dtype.name]) if is_float(expected.dtype) else None
-    counts = np.zeros(len(BINS), np.int64)
-    verdict.entries, step = math.prod(expected.shape), max(ENTRIES // max(expected.width, 1), 1)
-    memory.require(64 * expected.width, f"one row of {expected.label}")
-    with np.errstate(all="ignore"):
-        if coarser is not None:
-            verdict.rtol = RTOLS[coarser.itemsize] if rtol is None else rtol
-            verdict.atol = verdict.rtol * root_mean_square(scale or expected) if atol is None else atol
-        for start in range(0, expected.rows if verdict.entries else 0, step):
-            a, e = (widened(each.read(start, min(start + step, each.rows))).ravel() for each in (actual, expected))
-            at = _differing(a, e)
-            at = at[(a[at] == a[at]) | (e[at] == e[at])]  # NaN matches NaN
-            excess = _measure(verdict, a[at], e[at], coarser)
-            bad = np.flatnonzero(excess > 1)
-            counts[:2] += len(e) - len(at), len(at) - len(bad)
-            counts += np.bincount(np.searchsorted(EDGES, excess[bad]) + 1 + np.isinf(excess[bad]), minlength=len(BINS))
-            for k in bad[np.argsort(-excess[bad], kind="stable")[:WORST]]:
-                position = [int(i) for i in np.unravel_index(start * expected.width + at[k], expected.shape)]
-                position[:1] = map(row_number, position[:1])
-                verdict.worst.append(Mismatch(position, a[at[k]], e[at[k]], float(excess[k])))
-            verdict.worst = sorted(verdict.worst, key=lambda mismatch: -mismatch.excess)[:WORST]
+    comparison, flipped = (
+        _Comparison(verdict, actual, expected, tolerance),
+        (actual.transposed(), expected.transposed()),
+    )
+    windows = Windows(*flipped) if flipped[0] and flipped[1] else Windows(actual, expected)
+    needs = comparison.screen(windows)
+    if wanted := [number for number, needed in enumerate(needs) if needed > verdict.atol]:
+        close = Windows(actual, expected, *filter(None, [comparison.each]))
+        with np.errstate(all="ignore"):
+            comparison.look_closely(close, list(range(len(close))) if all(flipped) else wanted, row_number)
     actual.verify()
     expected.verify()
-    verdict.mismatches = int(counts[2:].sum())
-    verdict.histogram = dict(zip(BINS, counts.tolist(), strict=True)) if verdict.mismatches else {}
     return verdict

@@ -1,23 +1,25 @@
-"""Going through a file's groups and tensors."""
+"""Going through a file's groups and tensors, and finding each tensor's LoD."""
 
+import contextlib
 from collections.abc import Iterator
 from functools import cache
 
 from opcli import ops
-from opcli.engine.names import normal
+from opcli.engine.offsets import Offsets, checked_levels
 from opcli.errors import InputError
-from opcli.storage.files import natural
+from opcli.storage.files import in_order
 from opcli.storage.output import RECORD
-from opcli.storage.source import Container
+from opcli.storage.source import Container, Source
+from opcli.storage.spelling import Form, Level, level_of, normal, owner_of
 
 
 def groups(
     container: Container, path: str = "", above: frozenset[int] = frozenset()
 ) -> Iterator[tuple[str, Container]]:
-    """The container and every group below it, in natural order. A link back up is not followed."""
+    """The container and every group below it, in order. A link back up is not followed."""
     yield path, container
     above |= {container.identity()}
-    for name in sorted(container.names(), key=natural):
+    for name in in_order(container):
         if container.is_group(name) and container.group(name).identity() not in above:
             yield from groups(container.group(name), f"{path}{name}/", above)
 
@@ -39,4 +41,34 @@ def is_attribute(container: Container, name: str) -> bool:
 
 
 def tensors(container: Container) -> list[str]:
-    return sorted((name for name in container.tensors() if not is_attribute(container, name)), key=natural)
+    return [name for name in in_order(container) if not container.is_group(name) and not is_attribute(container, name)]
+
+
+class Lods:
+    """The LoD of each tensor of a group, however it is stored."""
+
+    def __init__(self, group: Container) -> None:
+        self.group, self._members = group, dict[str, list[str]]()
+        for name in group.tensors():
+            if (owner := owner_of(name)) is not None:
+                self._members.setdefault(owner, []).append(name)
+
+    def named(self, owner: str) -> dict[Level, str]:
+        """The members that bear the tensor's name, or with "" the bare ones, outermost level first."""
+        found = {level: name for name in self._members.get(normal(owner), ()) if (level := level_of(name, owner))}
+        return dict(sorted(found.items(), key=lambda pair: pair[0].number))
+
+    def _stored(self, owner: str) -> list[tuple[Source, Form]]:
+        return [(self.group.tensor(name), level.form) for level, name in self.named(owner).items()]
+
+    def of(self, name: str) -> list[Offsets]:
+        """One that belongs to the tensor must be right. A bare `offsets` is taken where it fits."""
+        source = self.group.tensor(name)
+        if own := self._stored(name) or [(level, Form.OFFSETS) for level in source.lod]:
+            return checked_levels(name, source.rows, own)
+        if self._members and owner_of(name) is None:
+            with contextlib.suppress(InputError):
+                return checked_levels(
+                    name, source.rows, self._stored(normal(name).removesuffix("grad")) or self._stored("")
+                )
+        return []

@@ -1,10 +1,8 @@
 """`opcli bench`."""
 
-import statistics
 import sys
 import time
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,10 +15,10 @@ from opcli.errors import InputError
 
 if TYPE_CHECKING:
     from opcli.bench.measure import Row
+    from opcli.bench.rigs import Rig
     from opcli.bench.subjects import Subject
 
-SIZES = sorted({size for op in ops.operators() for workload in op.module("bench").WORKLOADS for size in workload.sizes})
-SIMULATED_SIZE = 6
+SIZES = "classes", "length", "rows", "samples", "width"
 PROBE_EVERY = 5  # seconds; the bandwidth of a shared machine drifts
 MARKS = {"faster": "green", "slower": "red", "within noise": "dim"}
 
@@ -47,9 +45,16 @@ def _cells(row: "Row", against: tuple[str, ...], columns: set[str]) -> list[obje
     ]
     cells += [_rate(row.rows_per_second), "" if row.gb_per_second is None else f"{row.gb_per_second:.1f}"]
     cells += ["" if share is None else text(f"{share:4.0%} {bar(share, 8)}", "cyan")]
-    cells += [f"{(row.transfer_seconds or 0) * 1e3:.1f}"] * ("transfer" in columns)
+    if "gpu" in columns:
+        cells += [f"{(row.kernel_seconds or 0) / row.timing.seconds:.0%}", f"{(row.transfer_seconds or 0) * 1e3:.1f}"]
     for peer in map(row.peers.get, against):
-        cells.append("none" if not peer else f"{peer.speedup:.2f}×" if peer.speedup else text("differs", "red"))
+        cells.append(
+            "none"
+            if not peer
+            else f"{peer.way.removeprefix('numpy')} {peer.speedup:.2f}×"
+            if peer.speedup
+            else text("differs", "red")
+        )
     return cells + [text(row.baseline or "new", MARKS.get(row.baseline or "", "dim"))] * ("baseline" in columns)
 
 
@@ -62,24 +67,34 @@ def _show(title: str, data: dict[str, Any], rows: list["Row"], against: tuple[st
         who = f"with {threads} thread{'s' * (threads > 1)}" if data["device"] == "cpu" else "of the card"
         say(f"memory {who} at best {rates}copies {limit.copy:.0f} GB/s")
     columns = {"baseline"} if has_baseline else set()
-    columns |= {"transfer"} if any(row.transfer_seconds for row in rows) else set()
+    columns |= {"gpu"} if any(row.transfer_seconds for row in rows) else set()
     lines: list[list[object]] = []
     for number, (row, label) in enumerate(zip(rows, labels(rows), strict=True)):
         if number == 0 or row.operator != rows[number - 1].operator:
             lines.append([text(row.operator, "bold")])
         lines.append([f"  {label}", *_cells(row, against, columns)])
-    headers = ["", ">ms", ">±", ">Rows/s", ">GB/s", "<Of bandwidth", *[">Copy ms"] * ("transfer" in columns)]
+    headers = [
+        "",
+        ">ms",
+        ">±",
+        ">Rows/s",
+        ">GB/s",
+        "<Of bandwidth",
+        *[">Kernels", ">From host, ms"] * ("gpu" in columns),
+    ]
     show([*headers, *(f">{name}" for name in against), *["Baseline"] * has_baseline], lines)
     console().print()
-    for name in against:
-        if speedups := [speedup for row in rows if name in row.peers and (speedup := row.peers[name].speedup)]:
-            mean, worst = statistics.geometric_mean(speedups), min(speedups)
-            say(f"Against {name}: {mean:.2f}× in the geometric mean, {worst:.2f}× at worst")
     compiling = duration(sum(row.compile_seconds for row in rows))
     say(text(f"Medians, ± the interquartile range. Compiling or loading took {compiling} more.", "dim"))
+    for name, summary in data["against"].items():
+        say(
+            "Against {}: {geometric_mean:.2f}× in the geometric mean, {worst:.2f}× at worst ({worst_row})".format(
+                name, **summary
+            )
+        )
 
 
-def _subjects(names: list[str], source: str | None, given: dict[str, Any], cap: int | None) -> Iterator["Subject"]:
+def _subjects(names: list[str], source: str | None, given: dict[str, Any], rig: "Rig") -> Iterator["Subject"]:
     from opcli.bench import subjects
 
     requests = [options.request_from(name, dict(given)) for name in names]
@@ -95,19 +110,22 @@ def _subjects(names: list[str], source: str | None, given: dict[str, Any], cap: 
     for size in sizes.keys() - {size for workload in known for size in workload.sizes}:
         raise InputError(f"{names[0]} has no size --{size}. It has --{', --'.join(known[0].sizes)}")
     for request in requests:
-        yield from subjects.generated(request, given["workload"], sizes, given["dtype"] or "float32", cap)
+        yield from subjects.generated(request, given["workload"], sizes, given["dtype"], rig)
 
 
 @click.command("bench", cls=options.OperatorCommand)
 @click.argument("operator", metavar="[OP", required=False)
 @click.argument("source", metavar="[INPUT]]", required=False)
 @click.option("--against", type=click.Choice(["torch", "numpy"]), multiple=True, help="Time a peer in the same run.")
+@click.option("--eager", is_flag=True, help="Leave torch.compile out, which needs a C++ compiler and takes minutes.")
 @click.option("--grad/--forward", "only_grad", default=None, help="Only this direction.  [default: both]")
 @click.option("--workload", multiple=True, metavar="NAME", help="Only this one, such as wide, narrow or skewed.")
 @options.together(
     *(click.option(f"--{size}", type=counts, metavar="N,...", help="A size, or a sweep.") for size in SIZES)
 )
-@click.option("--dtype", type=click.Choice(["float32", "float64"]), help="[default: float32]")
+@click.option(
+    "--dtype", type=click.Choice(["float32", "float64", "float16", "bfloat16"]), help="[default: the workload's]"
+)
 @click.option("--threads", "sweep", type=counts, metavar="N,...", help="A count, or a sweep.  [default: every core]")
 @click.option("--seconds", type=click.FloatRange(0), default=0.6, metavar="X", help="For each row.  [default: 0.6]")
 @click.option("--baseline", metavar="OLD.json", help="Mark each row faster, slower or within noise.")
@@ -123,8 +141,9 @@ def command(operator: str | None, source: str | None, against: tuple[str, ...], 
     Without OP it runs the standard suite. With INPUT it times that file's tensors, held in memory.
     """
     from opcli.bench import machine, peers, records
-    from opcli.bench.measure import measure
+    from opcli.bench.measure import Contest
     from opcli.bench.rigs import open_rig
+    from opcli.checks.conformance import directions
     from opcli.host.threads import usable_cores
     from opcli.storage.atomic import write_bytes
     from opcli.storage.output import check_report
@@ -142,23 +161,18 @@ def command(operator: str | None, source: str | None, against: tuple[str, ...], 
         records.check_plot(Path(given["plot"]))
     baseline = records.load_baseline(given["baseline"], given["device"]) if given["baseline"] else {}
     only_grad = True if operator and ops.find(operator)[1] else given["only_grad"]
-    chosen = [op for op in ops.operators() if op.has_module(rig.module) and (op.differentiated or not only_grad)]
+    chosen = [op for op in ops.operators() if op.passes(rig.module) and (op.differentiated or not only_grad)]
     names = [options.request_from(operator, {"grad": only_grad}).name] if operator else [op.name for op in chosen]
     sweep = list(dict.fromkeys(given["sweep"] or [usable_cores()]))
     limits = {threads: rig.bandwidth(threads) for threads in sweep if not rig.simulated}
     rows: list[Row] = []
-    probed = time.monotonic()
+    contest, probed = Contest(rig, given["device"], against, given["seconds"], not given["eager"]), time.monotonic()
     with progress_bar("bench", len(names), not given["quiet"]) as progress:
-        for subject in _subjects(names, source, given, SIMULATED_SIZE if rig.simulated else None):
-            progress(names.index(subject.operator.name))
-            directions = (
-                (False, True)[: 1 + bool(subject.operator.differentiated)] if only_grad is None else [only_grad]
-            )
-            request = options.request_from(subject.operator.name, dict(given))
-            for grad in directions:
+        for subject in _subjects(names, source, given, rig):
+            progress(names.index(subject.problem.operator.name))
+            for grad in directions(subject.problem.operator) if only_grad is None else [only_grad]:
                 for threads in sweep:
-                    each = replace(request, grad=grad, threads=threads)
-                    rows.append(measure(rig, each, subject, against, given["seconds"]))
+                    rows.append(contest.measure(subject, grad, threads))
                     records.mark(rows[-1], baseline)
             if time.monotonic() > probed + PROBE_EVERY:
                 limits = {threads: limit | rig.bandwidth(threads) for threads, limit in limits.items()}
@@ -167,7 +181,14 @@ def command(operator: str | None, source: str | None, against: tuple[str, ...], 
         for row in rows:
             row.hold_against(limits[row.threads])
     host = machine.describe([*against, *["numba-cuda"] * (given["device"] == "gpu")])
-    data = {"device": rig.name, "simulated": rig.simulated, "machine": host, "bandwidth": limits, "rows": rows}
+    data: dict[str, Any] = {
+        "device": rig.name,
+        "simulated": rig.simulated,
+        "machine": host,
+        "bandwidth": limits,
+        "rows": rows,
+    }
+    data["against"] = {name: summary for name in against if (summary := records.summary(rows, name))}
     title = f"opcli on {host['cpu']}, {host['cores']} cores" if given["device"] == "cpu" else f"opcli on {rig.name}"
     title += ": these are not a GPU's times" * rig.simulated
     if given["csv_to"] == "-":

@@ -14,15 +14,21 @@ from opcli.cli.console import print_json, show
 @click.option("-o", "--output", "folder", required=True, metavar="DIR", help="Gets a folder for each operator.")
 @options.compat_option
 @click.option("--force", is_flag=True, help="Replace files that are not earlier cases.")
+@click.option("--extensions/--no-extensions", default=True, help="Also padded, 16-bit and other forms.  [default: yes]")
 @options.printing
-def command(name: str | None, folder: str, compat: str | None, force: bool, as_json: bool, quiet: bool) -> None:
+def command(
+    name: str | None, folder: str, compat: str | None, force: bool, extensions: bool, as_json: bool, quiet: bool
+) -> None:
     """Export the conformance cases as plain HDF5.
 
-    Each file has the inputs and attributes at its root, and the results in /expected/forward and /expected/grad.
+    Each file has the inputs and attributes at its root, the results in /expected/forward and /expected/grad,
+    and each entry's tolerance under /tolerance.
     """
     from opcli.checks.conformance import export
 
-    written = export([ops.find(name)[0]] if name else list(ops.operators()), Path(folder), bool(compat), force)
+    written = export(
+        [ops.find(name)[0]] if name else list(ops.operators()), Path(folder), bool(compat), force, extensions
+    )
     if as_json:
         print_json(written)
     elif not quiet:

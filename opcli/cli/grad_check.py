@@ -59,8 +59,8 @@ def _show(outcomes: list["Outcome"], in_full: bool) -> None:
 @click.argument("source", metavar="[INPUT]]", required=False)
 @click.option("--gradients", metavar="FILE", help="Also judge this file's gradients, such as a port's.")
 @click.option("--eps", type=click.FloatRange(1e-14, 0.1), metavar="X", help="The relative step.  [default: 1e-6]")
-@click.option("--rtol", type=options.tolerance, metavar="X", help="[default: 1e-5; for --gradients, compare's]")
-@click.option("--atol", type=options.tolerance, metavar="X", help="[default: 0, beyond rounding; or compare's]")
+@click.option("--rtol", type=options.tolerance, metavar="X", help="[default: 1e-5; for --gradients, each entry's own]")
+@click.option("--atol", type=options.tolerance, metavar="X", help="[default: 0, beyond rounding]")
 @click.option("--seed", type=click.IntRange(0), metavar="N", help="Seeds the check's own choices.  [default: 0]")
 @click.option("--grad-ones", is_flag=True, help="The port's gradients are for an output gradient of ones.")
 @options.binding
@@ -73,13 +73,14 @@ def command(operator: str | None, source: str | None, gradients: str | None, **g
     """
     from opcli.checks.differences import Settings
     from opcli.checks.gradients import check_cases, check_file
+    from opcli.checks.tolerance import Tolerance
 
     settings = Settings(**options.present({name: given[name] for name in ("eps", "rtol", "atol", "seed")}))
     names = [operator] if operator else [op.name for op in ops.operators() if op.differentiated]
     requests = [options.request_from(name, {**given, "grad": True}) for name in names]
     outcomes: list[Outcome] = []
     if operator and (source or given["bindings"]):
-        outcomes.append(check_file(requests[0], source, settings, gradients, given["rtol"], given["atol"]))
+        outcomes.append(check_file(requests[0], source, settings, gradients, Tolerance(given["rtol"], given["atol"])))
     elif gradients or given["bindings"] or given["supplements"] or given["ignore"]:
         raise click.UsageError("--gradients, --input, --with and --ignore need OP and INPUT")
     else:

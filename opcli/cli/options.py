@@ -57,7 +57,8 @@ binding: Callable[[Any], Any] = together(
         help="Bind a tensor to a dataset of the input, to FILE:dataset, or to a one-tensor file.",
     ),
     click.option("--with", "supplements", multiple=True, metavar="FILE", help="Supply what the input lacks."),
-    click.option("--ignore", multiple=True, metavar="NAME", help="Leave a tensor out on purpose."),
+    click.option("--ignore", multiple=True, metavar="NAME", help="Leave a tensor or an attribute out on purpose."),
+    click.option("--uint16", type=click.Choice(["bfloat16", "integer"]), help="What uint16 data stands for."),
 )
 
 

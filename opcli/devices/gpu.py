@@ -1,141 +1,106 @@
-"""The GPU. Blocks take turns on two streams, so that one block's copies overlap the other's kernels."""
+"""The GPU. Uploads, kernels and downloads each have a stream, so that one block's copies overlap another's kernels."""
 
-import importlib.util
-import weakref
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import replace
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
-from numba import config
 
 from opcli.devices import Device
 from opcli.errors import InputError
-from opcli.host import Array
-from opcli.host.clock import Clock
-from opcli.kernels import Fault
-from opcli.ops.job import Block, Job, Pass
-from opcli.storage.arrays import ArraySink
+from opcli.host import Array, threads
+from opcli.kernels.gpu.card import PINNED, Allocation, Card
+from opcli.kernels.gpu.launch import FaultCell, Stream
+from opcli.ops.job import Block
 
-NO_FAULT = 2**63 - 1
-OUT_OF_MEMORY = 2  # CUDA_ERROR_OUT_OF_MEMORY
-
-_uploaded: dict[int, Any] = {}
-"""Tables by the id of their host array, for as long as that lives: a batch uploads its model once."""
+COPIED = 4 << 20  # bytes that one thread copies at a time, to or from pinned memory
 
 
-def open_gpu(clock: Clock) -> "Gpu":
-    problem = "there is no usable GPU"
-    if not config.ENABLE_CUDASIM and importlib.util.find_spec("numba_cuda") is None:
-        raise InputError(f"{problem}: numba-cuda is not installed. Install opcli with the extra [gpu] or [gpu-cu12]")
-    try:
-        return Gpu(clock)
-    except Exception as error:  # each missing layer, from the driver to NVVM, has its own
-        reason = " ".join(str(error).split())[:300] or type(error).__name__
-        raise InputError(f"{problem}: {reason}") from error
+def out_of_memory(card: Card) -> InputError:
+    return InputError(
+        f"{card.name} is out of memory. It must hold the tables, their gradients and two blocks: "
+        "lower --memory, or give --is-sparse if the operator has it"
+    )
 
 
 class Gpu(Device):
-    module, lag, budget = "cuda", 1, 512 << 20
+    lag, budget = 1, 512 << 20
+    launcher: Stream
 
-    def __init__(self, clock: Clock) -> None:
-        from numba import cuda
+    def __init__(self, card: Card, stream: int, thread_count: int | None) -> None:
+        self.card, self.driver, self.name, self._threads = card, card.driver, card.name, thread_count
+        super().__init__(Stream(card, stream))
+        self._seconds = {"kernel": 0.0, "transfer": 0.0}
+        self._in_flight: list[list[Any]] = []
+        """For each block, the memory that no other may have until it is done."""
 
-        from opcli.kernels.gpu import SIMULATED, launch
+    def __enter__(self) -> None:
+        self.driver.__enter__()
 
-        super().__init__(clock)
-        self.cuda, self.launch, self.simulated = cuda, launch, SIMULATED
-        name = "simulator" if SIMULATED else cuda.current_context().device.name
-        self.name = f"gpu ({name.decode() if isinstance(name, bytes) else name})"
-        self.launcher = launch.Streams(clock)
-        self.before_kernels: Callable[[], None] = lambda: None
-        """A benchmark empties the cache here."""
-        self._computed: Any = None
-
-    def adopt(self, tensors: Mapping[str, Any]) -> tuple[Mapping[str, Any], type[ArraySink]]:
-        from opcli.devices.gpu_arrays import DeviceSink, DeviceSource, as_source
-
-        adopted = {name: as_source(name, value) for name, value in tensors.items()}
-        self.cuda.synchronize()  # whoever made them may still be writing
-        return adopted, DeviceSink if any(isinstance(value, DeviceSource) for value in adopted.values()) else ArraySink
-
-    @contextmanager
-    def guard(self) -> Iterator[None]:
+    def __exit__(self, kind: Any, error: BaseException | None, trace: Any) -> None:
         try:
-            try:
-                yield
-            finally:
-                for lane in self.launcher.lanes:  # nothing may be in flight when its buffers go
-                    self.launcher.wait(lane)
-        except Exception as error:
-            if getattr(error, "code", None) != OUT_OF_MEMORY:
-                raise
-            raise InputError(
-                f"{self.name} is out of memory. It must hold the tables, their gradients and two blocks: "
-                "lower --memory, or give --is-sparse if the operator has it"
-            ) from error
+            for stream in (self.card.uploads, self.launcher.stream, self.card.downloads) if error else ():
+                self.driver.wait_for_stream(stream)
+            self._in_flight.clear()
+        finally:
+            self.driver.__exit__()
+        if isinstance(error, MemoryError) and "GPU" in str(error):
+            raise out_of_memory(self.card) from error
 
-    def kernels(self, job: Job) -> Pass[Any]:
-        kernels = super().kernels(job)
-        self._drain()
-        return kernels
+    def _copy(self, to: Array, source: Array) -> None:
+        to, source = to.reshape(-1), source.reshape(-1)
+        parts = [slice(at, at + COPIED // to.itemsize) for at in range(0, len(to), COPIED // to.itemsize)]
+        threads.each(parts, lambda part: np.copyto(to[part], source[part]), self._threads or threads.usable_cores())
 
-    def _drain(self) -> None:
-        self.launcher.wait(self.launcher.lane)
-        self.cuda.synchronize()
+    def _mark(self, stream: int) -> int:
+        self.driver.record(event := self.card.event(), stream)
+        return event
 
-    def hold(self, table: Array) -> Any:
-        if self.launch.is_on_device(table):
-            return table
-        if id(table) not in _uploaded:
-            with self.launcher.timed("transfer"):
-                _uploaded[id(table)] = self.launch.upload(table)
-            weakref.finalize(table, _uploaded.pop, id(table)).atexit = False
-        return _uploaded[id(table)]
+    def _staged(self, array: Array, kept: list[Any]) -> Array:
+        kept.append(pinned := Allocation(self.card, array.nbytes, PINNED))
+        return pinned.on_host(array.shape, array.dtype)
 
-    def start(self, kernels: Pass[Any], block: Block, outputs: Mapping[str, bool]) -> Callable[[], None]:
-        gpu = self.launcher
-        lane = gpu.lane = gpu.lanes[gpu.lane is gpu.lanes[0]]
-        tensors, on_host = dict(block.tensors), [name for name in block.tensors if isinstance(block[name], np.ndarray)]
-        for name in on_host:
-            if name in outputs:
-                buffer = lane.memory.get(name, block[name].size, block[name].dtype)
-                tensors[name] = self.launch.shaped(buffer, block[name].shape)
-            else:
-                tensors[name] = gpu.send(name, block[name])
-        if self._computed is not None:  # kernels carry sums from block to block
-            self._computed.wait(lane.stream)
-        self.before_kernels()
-        gpu.fill(lane.fault, NO_FAULT)
-        for name, zeroed in outputs.items():
-            if zeroed:
-                gpu.fill(tensors[name], 0)
-        kernels(replace(block, tensors=tensors))
-        self._computed = self.cuda.event()
-        self._computed.record(lane.stream)
-        fault = gpu.receive("fault", lane.fault)
-        received = {name: gpu.receive(name, tensors[name]) for name in on_host if name in outputs}
+    def start(self, kernels: Callable[[Block], None], block: Block, outputs: Mapping[str, bool]) -> Callable[[], None]:
+        card, driver, gpu, placed = self.card, self.driver, self.launcher, block.holding(block)
+        gpu.fault = fault = FaultCell(card)
+        self._in_flight.append(kept := [placed, fault])
+        on_host = {
+            name: array for name, array in (*block.items(), ("", block.offsets)) if isinstance(array, np.ndarray)
+        }
+        staged = {name: self._staged(array, kept) for name, array in on_host.items()}
+        for name in on_host.keys() - outputs:
+            self._copy(staged[name], on_host[name])
+        marks = [self._mark(card.uploads)]
+        for name, array in staged.items():
+            placed[name] = card.empty(array.shape, array.dtype, gpu.stream if name in outputs else card.uploads)
+            if array.size and name not in outputs:
+                driver.upload(placed[name].address, array.ctypes.data, array.nbytes, card.uploads)
+        placed.offsets = placed.pop("", block.offsets)
+        marks.append(self._mark(card.uploads))
+        driver.follow(gpu.stream, marks[-1])
+        marks.append(self._mark(gpu.stream))
+        for name in on_host.keys() & outputs:
+            if outputs[name]:
+                gpu.clear(placed[name])
+        kernels(placed)
+        marks.append(self._mark(gpu.stream))
+        driver.follow(card.downloads, marks[-1])
+        marks.append(self._mark(card.downloads))
+        for name in on_host.keys() & outputs:
+            if staged[name].size:
+                driver.download(staged[name].ctypes.data, placed[name].address, staged[name].nbytes, card.downloads)
+        marks.append(self._mark(card.downloads))
 
         def wait() -> None:
-            gpu.wait(lane)
-            if fault[0] != NO_FAULT:
-                raise Fault(int(fault[0]))
-            for name, pinned in received.items():
-                block[name][...] = pinned
+            driver.wait_for_event(marks[-1])
+            for at, phase in enumerate(("transfer", "kernel", "transfer")):
+                self._seconds[phase] += driver.seconds(*marks[2 * at : 2 * at + 2])
+            card.events += marks
+            fault.check()
+            for name in on_host.keys() & outputs:
+                self._copy(on_host[name], staged[name])
+            self._in_flight.pop(0)
 
         return wait
 
-    def finish(self, kernels: Pass[Any]) -> dict[str, Any]:
-        sums = kernels.finish()
-        self._drain()
-        return sums
-
-    def fetch(self, array: Any) -> Array:
-        if not self.launch.is_on_device(array):
-            return array
-        with self.launcher.timed("transfer"):
-            return self.launch.download(array)
-
     def seconds(self) -> dict[str, float]:
-        return self.launcher.seconds | ({"kernel": self.clock.seconds["kernel"]} if self.simulated else {})
+        return self._seconds

@@ -1,14 +1,15 @@
 """The value of each attribute, and where it came from: a flag, else a file, else the default."""
 
 import contextlib
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from opcli.engine.names import answering, normal
+from opcli.engine.names import answering
 from opcli.engine.request import Request
 from opcli.errors import InputError
 from opcli.ops.declare import Attribute
 from opcli.storage.source import Container, plain
+from opcli.storage.spelling import normal
 
 TRUTHS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 WANTED = {bool: "true or false", int: "a whole number", float: "a number", str: "text", list: "a list"}
@@ -52,7 +53,7 @@ def parse(attribute: Attribute, given: Any, where: str) -> Any:
     return value
 
 
-def _lineage(containers: Sequence[Container]) -> Iterator[Container]:
+def lineage(containers: Sequence[Container]) -> Iterator[Container]:
     for container in containers:
         ancestor: Container | None = container
         while ancestor:
@@ -60,12 +61,12 @@ def _lineage(containers: Sequence[Container]) -> Iterator[Container]:
             ancestor = ancestor.parent
 
 
-def _from_files(attribute: Attribute, containers: Sequence[Container], ignored: Collection[str]) -> Setting | None:
-    for container in _lineage(containers):
+def _from_files(attribute: Attribute, containers: Sequence[Container]) -> Setting | None:
+    for container in lineage(containers):
         found = [
             (key, container.attribute(key)) for key in container.attributes() if normal(key) == normal(attribute.name)
         ]
-        found += [(key, container.value(key)) for key in answering(container, [attribute.name], ignored)]
+        found += [(key, container.value(key)) for key in answering(container, [attribute.name])]
         found = [pair for pair in found if pair[0] == attribute.name] or found
         values = [parse(attribute, value, container.label_of(key)) for key, value in found]
         if len(set(map(repr, values))) > 1:
@@ -85,7 +86,7 @@ def resolve(request: Request, containers: Sequence[Container]) -> dict[str, Sett
         if request.flags.get(attribute.name) is not None:
             where = f"{attribute.name} ({attribute.flag})"
             found = Setting(parse(attribute, request.flags[attribute.name], where), "flag")
-        elif attribute.from_files:
-            found = _from_files(attribute, containers, request.ignore)
+        elif attribute.from_files and normal(attribute.name) not in map(normal, request.ignore):
+            found = _from_files(attribute, containers)
         settings[attribute.name] = found or Setting(attribute.default, "default")
     return settings

@@ -6,11 +6,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from opcli.engine.from_file import Task, default_name, run_task
-from opcli.engine.report import Loss, Report
+from opcli.engine.report import Report
 from opcli.engine.request import Request
+from opcli.engine.totals import Loss
 from opcli.errors import InputError
 from opcli.storage import atomic, output
-from opcli.storage.files import Files, Location, parse
+from opcli.storage.files import Files, Location
 
 
 @dataclass
@@ -53,6 +54,11 @@ def _expand(request: Request, inputs: Sequence[str], files: Files, plan: Schedul
     return found
 
 
+def beside(path: Path) -> Path:
+    """The folder that an input lies in. An input that is a folder itself may be spelt `.`."""
+    return Path(os.path.abspath(path)).parent if path.name in ("", "..") else path.parent
+
+
 def _check_clashes(tasks: list[Task]) -> None:
     read = {os.path.realpath(task.input.path) for task in tasks if task.input}
     taken: dict[str, Task] = {}
@@ -79,7 +85,7 @@ def schedule(
     plan = Schedule(several=len(inputs) > 1)
     locations = _expand(request, inputs, files, plan) if inputs else []
     for text in request.supplements:
-        files.container(parse(text))
+        files.container(files.parse(text))
     folder = (
         Path(target) if target and inputs and (plan.several or target.endswith("/") or os.path.isdir(target)) else None
     )
@@ -92,7 +98,7 @@ def schedule(
     plan.tasks = (
         [
             Task(
-                location, (folder or location.path.parent) / default_name(request, location) if write else None, resume
+                location, (folder or beside(location.path)) / default_name(request, location) if write else None, resume
             )
             for location in locations
         ]
@@ -129,6 +135,8 @@ def run_here(request: Request, plan: Schedule, files: Files, progress: Callable[
 def total(reports: Sequence[Report], has_loss: bool) -> dict[str, object]:
     statuses = [report.status for report in reports]
     loss = sum((report.loss for report in reports if report.loss), Loss()).figures() if has_loss else {}
+    if "first_not_finite" in loss:
+        loss["first_not_finite_in"] = next(report.input for report in reports if report.loss and report.loss.first_bad)
     counts = {
         status.replace(" ", "_"): statuses.count(status) for status in ("done", "up to date", "skipped", "refused")
     }

@@ -1,63 +1,57 @@
 """Finds each of an operator's tensors: through `--input`, else in the input, else in a `--with` file."""
 
 import os
+from collections.abc import Iterable
 
-from opcli.engine.names import Member, answering, declared_name, listing, normal, only
+from opcli.engine.attributes import lineage
+from opcli.engine.names import Meaning, Member, answering, listing, meaning_of, only
 from opcli.engine.request import Request
 from opcli.errors import InputError
 from opcli.ops.declare import GRAD, Tensor
-from opcli.storage.files import Files, parse
+from opcli.storage.files import Files
 from opcli.storage.output import RECORD, record_of
 from opcli.storage.source import Container
+from opcli.storage.spelling import level_name, normal
 from opcli.version import FORMAT
 
 
 class Binding:
     def __init__(self, request: Request, main: Container | None, files: Files) -> None:
         self.request, self.main, self.files = request, main, files
-        supplements = [files.container(parse(text)) for text in request.supplements]
-        self.containers = [main, *supplements] if main else supplements
+        self.supplements = list(dict.fromkeys(files.container(files.parse(text)) for text in request.supplements))
+        self.containers = [main, *self.supplements] if main else self.supplements
         for container in self.containers:
             _check_format(container)
         self._known = request.operator.reads(bool(request.operator.differentiated))
         self.explicit = self._explicit()
-        self.left_out = set(map(self._left_out, request.ignore)) - self.explicit.keys()
+        self.left_out = set(map(self._left_out, request.ignore)) - set(map(str, self.explicit))
         self.members = self._members()
-        self.used: set[Member] = set()
-        for name, member in self.explicit.items():
-            check_beside(member, name, self.absent())
 
     def _declared(self) -> str:
-        names = [f"{tensor.name}, {tensor.name}@LOD0" if tensor.lod else tensor.name for tensor in self._known]
+        names = [f"{t.name}, {level_name(t.name, 0)}" if t.lod else t.name for t in self._known]
         return f"{self.request.name} reads {', '.join(names)}"
 
     def _left_out(self, spelling: str) -> str:
         """The tensor that `--ignore` leaves out. Where datasets compete for it, only the one named goes."""
-        name = declared_name(spelling, self._known)
-        holders = [container for container in self.containers if spelling in container.names()]
-        if not name and not holders:
-            raise InputError(f"--ignore {spelling}: there is no such tensor. {self._declared()}")
-        name = name.replace("@LENGTHS", "@LOD0")
-        for holder in holders:
-            meanings = [declared_name(member, self._known).replace("@LENGTHS", "@LOD0") for member in holder.names()]
-            if meanings.count(name) > 1:
+        meaning = meaning_of(spelling, self._known)
+        for holder in (container for container in self.containers if spelling in container.names()):
+            if sum(str(meaning_of(member, self._known)) == str(meaning) for member in holder.names()) > 1:
                 return ""
-        return name
+        return str(meaning or "")
 
-    def _explicit(self) -> dict[str, Member]:
-        members = {}
+    def _explicit(self) -> dict[Meaning, Member]:
+        members: dict[Meaning, Member] = {}
         for binding in self.request.bindings:
             spelling, _, source = binding.partition("=")
-            name = declared_name(spelling, self._known)
-            if not name or not source:
+            if not source or not (meaning := meaning_of(spelling, self._known)):
                 raise InputError(f"--input {binding}: write it as NAME=SOURCE. {self._declared()}")
-            if name in members:
-                raise InputError(f"--input gives {name} twice")
-            members[name] = self._resolve(name, source)
+            if str(meaning) in map(str, members):
+                raise InputError(f"--input gives {meaning} twice")
+            members[meaning] = self._resolve(str(meaning), source)
         return members
 
     def _resolve(self, name: str, text: str) -> Member:
-        location, found = parse(text), self.main.locate(text) if self.main else None
+        location, found = self.files.parse(text), self.main.locate(text) if self.main else None
         if not found and self.main and not os.path.exists(location.path):
             raise InputError(
                 f"--input {name}={text}: there is no such file, and no such dataset in {self.main.label}, "
@@ -70,79 +64,92 @@ class Binding:
             if not found:
                 raise InputError(f"{file.label} has no {location.inside}. It holds: {listing(file.names())}")
         container, member = found
-        if member and not container.is_group(member):
+        if member and (not container.is_group(member) or container.is_sparse_matrix(member)):
             return Member(container, member)
         container = container.group(member) if member else container
         tensors = container.tensors()
-        chosen = only(container, name, tensors if len(tensors) == 1 else answering(container, [name]))
+        chosen = only(
+            container, name, tensors[:1] if len(tensors) == 1 or container.single else answering(container, [name])
+        )
         if chosen is None:
             raise InputError(f"{container.label} holds {listing(tensors)}. Name one: --input {name}=FILE:dataset")
         return chosen
 
-    def _search(self, name: str, *also: str) -> Member | None:
-        for container in self.containers:
+    def first(self, name: str, found: Iterable[Member | None]) -> Member | None:
+        """Of what each container offers for `name`: the input's, else that of the one `--with` file that has it."""
+        offers = filter(None, found)
+        if (first := next(offers, None)) and first.container is not self.main and (second := next(offers, None)):
+            raise InputError(
+                f"{first.container.label_of(first.name)} and {second.container.label_of(second.name)} both supply "
+                f"{name}. Leave one file out, or choose with --input {name}=SOURCE"
+            )
+        return first
+
+    def _search(self, name: str, spellings: tuple[str, ...]) -> Member | None:
+        def within(container: Container) -> Member | None:
             taken = {member.name for member in self.explicit.values() if member.container is container} - {name}
-            if found := only(container, name, answering(container, (name, *also), {*self.request.ignore, *taken})):
-                return found
-        return None
+            return only(container, name, answering(container, spellings, {*self.request.ignore, *taken}))
+
+        return self.first(name, map(within, self.containers))
 
     def _members(self) -> dict[str, Member]:
         operator, members = self.request.operator, {}
         first = next(iter(operator.stand_ins), "")
-        is_there = not first or first in self.explicit or (first not in self.left_out and self._search(first))
-        stand_ins = {} if is_there or not self._search(operator.stand_ins[first]) else operator.stand_ins
+        is_there = (
+            not first
+            or Meaning(first) in self.explicit
+            or (first not in self.left_out and self._search(first, (first,)))
+        )
+        stand_ins = {} if is_there or not self._search(first, (operator.stand_ins[first],)) else operator.stand_ins
         for tensor in operator.reads(self.request.grad):
-            found = self.explicit.get(tensor.name)
-            if not found and tensor.name in stand_ins:
-                found = self._search(stand_ins[tensor.name])
-            elif not found and tensor.name not in self.left_out:
-                found = self._search(tensor.name, *tensor.also)
+            name, found = tensor.name, self.explicit.get(Meaning(tensor.name))
+            if not found and name in stand_ins:
+                found = self._search(stand_ins[name], (stand_ins[name],))
+            elif not found and name not in self.left_out:
+                found = self._search(name, (name, *tensor.also)) or self._search(name, tensor.otherwise)
             if found:
-                members[tensor.name] = found
+                members[name] = found
+            elif name not in self.left_out:
+                self._refuse_sparse_matrix(name)
         if self.main and self.main.single and not any(member.container is self.main for member in members.values()):
             members.setdefault(operator.inputs[0].name, Member(self.main, self.main.names()[0]))
         return members
 
-    def absent(self) -> list[str]:
-        """The optional inputs that are neither there nor left out on purpose."""
-        optional = [tensor.name for tensor in self.request.operator.inputs if tensor.optional]
-        return [name for name in optional if name not in self.members and name not in self.left_out]
+    def _refuse_sparse_matrix(self, name: str) -> None:
+        for container in self.containers:
+            for member in filter(container.is_sparse_matrix, container.spellings().get(normal(name), ())):
+                raise InputError(
+                    f"{container.label_of(member)} is a sparse matrix that is stored as a group, and a dense tensor is "
+                    "wanted. Save it with .toarray(), or MATLAB's full()"
+                )
 
-    def missing(self, tensor: Tensor) -> InputError:
+    def missing(self, tensor: Tensor, hint: str = "") -> InputError:
         where = " or ".join(container.label for container in self.containers if container.label)
         text = f"{self.request.name} needs {tensor.name} ({tensor.help}), which is not in {where or 'the input'}."
         if self.main:
             groups = [name for name in self.main.names()[:1000] if self.main.is_group(name)]
             text += f"\nThere is: {listing([name for name in self.main.names() if name not in groups])}."
             text += f" Its groups, each named as FILE:/group, are: {listing(groups)}." if groups else ""
-        text += f"\nBind it with --input {tensor.name}=SOURCE, or supply it with --with FILE"
+        text += (
+            f"\nBind it with --input {tensor.name}=SOURCE, or supply it with --with FILE"
+            if where or not self.main
+            else "\nAdd it"
+        )
         text += ", or give --grad-ones to use ones" if tensor.name.endswith(GRAD) else ""
-        return InputError(text + (", or name its shards with --epmap" if tensor.sharded else ""))
+        return InputError(text + (", or name its shards with --epmap" if tensor.sharded else "") + hint)
 
-    def unused(self) -> list[str]:
-        """The tensors of the input that the run leaves aside."""
+    def unused(self, used: set[Member]) -> tuple[list[str], list[str]]:
+        """The tensors and the attributes that the run leaves aside. Those of a `--with` file come with its name."""
         settings = {normal(attribute.name) for attribute in self.request.operator.attributes if attribute.from_files}
-        return [
-            name
-            for name in (self.main.names() if self.main else [])
-            if self.main
-            and Member(self.main, name) not in self.used
-            and normal(name) not in settings
-            and name not in RECORD
-            and not self.main.is_group(name)
-        ]
+        settings -= set(map(normal, self.request.ignore))
 
+        def aside(container: Container, names: Iterable[str]) -> list[str]:
+            left = (name for name in names if normal(name) not in settings and name not in RECORD)
+            return [name if container is self.main else container.label_of(name) for name in left]
 
-def check_beside(member: Member, bound: str, absent: list[str]) -> None:
-    """Refuse to take a tensor from a place where one of the `absent` optional inputs lies beside it."""
-    # A layer's parameters often differ only in their last word: fc.weight, fc.bias.
-    prefix = member.name[: max(member.name.rfind("."), member.name.rfind("_")) + 1]
-    for name in absent:
-        for beside in answering(member.container, (name, prefix + name)):
-            raise InputError(
-                f"{member.container.label_of(beside)} lies beside {bound}, and would be left behind. "
-                f"Bind it too with --input {name}=SOURCE, or give --ignore {name}"
-            )
+        tensors = [aside(each, (n for n in each.tensors() if Member(each, n) not in used)) for each in self.containers]
+        attributes = [aside(each, each.attributes()) for each in lineage(self.containers)]
+        return [name for names in tensors for name in names], [name for names in attributes for name in names]
 
 
 def _check_format(container: Container) -> None:

@@ -1,27 +1,25 @@
 """From the types in which people save numbers to the ones in which kernels take them."""
 
+from typing import Any
+
 import numpy as np
 
 from opcli.errors import InputError
-from opcli.host import Array, DType, Shape
+from opcli.host import Array, DType, Shape, is_float
 
 FLOAT32, FLOAT64, INT32, INT64 = map(np.dtype, ("f4", "f8", "i4", "i8"))
-
-
-def is_float(dtype: DType) -> bool:
-    return dtype.kind == "f" or dtype.type.__name__ == "bfloat16"
 
 
 def float_type(dtypes: list[DType]) -> DType:
     return FLOAT32 if all(is_float(dtype) and dtype.itemsize <= 4 for dtype in dtypes) else FLOAT64
 
 
-def position(shape: Shape, row: int, column: int) -> str:
-    """`[7, 3]`, for an entry of a tensor that is seen as a matrix."""
-    return str([int(row), *map(int, np.unravel_index(column, shape[1:]))][: len(shape)])
+def position(shape: Shape, entry: int) -> str:
+    """`[7, 3]`, for an entry that is counted in C order."""
+    return str([int(at) for at in np.unravel_index(entry, shape)])
 
 
-def _check_whole(rows: Array, label: str, shape: Shape, start: int) -> None:
+def _check_whole(rows: Array, label: str, shape: Shape, start: int, hint: str) -> None:
     if is_float(rows.dtype):
         digits = 8 if rows.dtype.name == "bfloat16" else np.finfo(rows.dtype).nmant + 1
         values = rows if rows.dtype.itemsize > 2 else rows.astype(FLOAT32)
@@ -31,23 +29,23 @@ def _check_whole(rows: Array, label: str, shape: Shape, start: int) -> None:
     else:
         return
     if bad.any():
-        row, column = divmod(int(bad.argmax()), rows.shape[1])
-        value = rows[row, column]
-        problem = "but an index is a whole number"
+        value = rows.flat[at := int(bad.argmax())]
+        problem = "but an index is a whole number" + hint
         if float(value).is_integer():
             problem = (
                 f"beyond 2^{digits}, the largest index that {rows.dtype.name} can be trusted with. Save it as int64"
             )
-        raise InputError(f"{label}{position(shape, start + row, column)} is {value!s}, {problem}")
+        raise InputError(f"{label}{position(shape, start * rows.shape[1] + at)} is {value!s}, {problem}")
 
 
-def convert(rows: Array, dtype: DType, label: str, shape: Shape, start: int = 0) -> Array:
-    """A matrix as kernels want it: of `dtype`, native, aligned, in C order and read-only. Copied only if need be."""
+def convert(rows: Any, dtype: DType, label: str, shape: Shape, start: int = 0, hint: str = "") -> Any:
+    """A matrix as kernels want it: of `dtype`, native, aligned and in C order. It is copied only if need be."""
+    if rows.dtype == dtype and not isinstance(rows, np.ndarray):  # it is on a GPU
+        return rows
+    rows = np.asarray(rows)
     if dtype.kind == "i":
-        _check_whole(rows, label, shape, start)
+        _check_whole(rows, label, shape, start, hint)
     if rows.dtype != dtype or not (rows.flags.c_contiguous and rows.flags.aligned):
         with np.errstate(over="ignore", invalid="ignore"):
-            rows = np.array(rows, dtype, order="C")
-    rows = rows.view(dtype)  # drops h5py's notes on the type, and gives a view whose flags are ours to set
-    rows.flags.writeable = False
+            return np.array(rows, dtype, order="C")
     return rows

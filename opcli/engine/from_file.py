@@ -3,29 +3,26 @@
 import contextlib
 import hashlib
 import os
-from dataclasses import dataclass
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
-
-import numpy as np
+from typing import Any, NamedTuple
 
 from opcli.devices import open_device
-from opcli.engine import tables
 from opcli.engine.bind import Binding
-from opcli.engine.execute import Execution, Progress
-from opcli.engine.plan import Plan, make_plan
-from opcli.engine.report import PHASES, Loss, Report, describe
+from opcli.engine.prepare import Prepared, prepare, with_table_rows
+from opcli.engine.report import PHASES, Report, describe, layouts
 from opcli.engine.request import Request
+from opcli.engine.stream import Progress, Stream
+from opcli.engine.totals import Loss
 from opcli.errors import InputError
-from opcli.host.clock import Clock
+from opcli.host.clock import Clock, phase
 from opcli.storage import output
-from opcli.storage.files import Files, Location
-from opcli.storage.sink import Sink
+from opcli.storage.files import Files, Location, stem
+from opcli.storage.sink import CHECKSUM, COUNTED_ROWS, Sink, word_sum
 from opcli.version import FORMAT, VERSION
 
 
-@dataclass(frozen=True)
-class Task:
+class Task(NamedTuple):
     input: Location | None
     output: Path | None
     resume: bool = False
@@ -33,87 +30,112 @@ class Task:
 
 def default_name(request: Request, location: Location) -> str:
     """`in.h5:/step_1` gives `in.step_1.sample-logits.h5`."""
-    path = location.path
-    parts = [path.stem, *filter(None, location.inside.split("/")), request.name + "-grad" * request.grad]
-    return ".".join(parts) + (".npz" if path.suffix.lower() == ".npz" else ".h5")
+    parts = [stem(location.path), *filter(None, location.inside.split("/")), request.name + "-grad" * request.grad]
+    return ".".join(parts) + (".npz" if location.path.suffix.lower() == ".npz" else ".h5")
 
 
-def plan_for(request: Request, location: Location | None, files: Files, clock: Clock | None = None) -> Plan:
-    return make_plan(Binding(request, files.container(location, shared=False) if location else None, files), clock)
+def prepare_file(request: Request, location: Location | None, files: Files) -> Prepared:
+    with files.blaming_changes():
+        return prepare(Binding(request, files.container(location, shared=False) if location else None, files))
 
 
-def _stamp(plan: Plan, location: Location | None) -> str:
-    """A digest of all that the result depends on. Files count by their size and time of change."""
-    request, sources = plan.request, [given.source for given in plan.inputs.values()]
-    files = sorted((os.path.realpath(path), (s := path.stat()).st_size, s.st_mtime_ns) for path in plan.files)
-    asked = (
-        request.name,
-        request.grad,
-        request.grad_ones,
-        request.compat,
-        request.device,
-        location and location.inside,
-    )
-    bound = [(binding.partition("=")[0], os.path.basename(binding)) for binding in request.bindings]
-    tensors = [(name, source.shape, source.version()) for name, source in zip(plan.inputs, sources, strict=True)]
-    order = [os.path.basename(text) for text in request.supplements], sorted(request.ignore)
-    return hashlib.sha256(repr((VERSION, files, asked, bound, order, tensors, plan.job.attrs)).encode()).hexdigest()[
-        :32
+def _stamp(prepared: Prepared) -> str:
+    """A digest of all that the result comes from, as it was when it was opened."""
+    request, job = prepared.bound.request, prepared.bound.job
+
+    def place(name: str) -> object:
+        """Its file and its path there, however the user spelt them."""
+        if (member := prepared.members.get(name)) is None:
+            return None
+        version, root = member.container.version, member.container
+        while root.parent:
+            root = root.parent
+        return version and version.state, member.container.label.removeprefix(root.label), member.name
+
+    files = sorted({(os.path.realpath(version.path), version.state) for version in prepared.files})
+    tensors = [
+        (name, source.shape, source.dtype.name, source.remote_version()) for name, source in prepared.stored.items()
     ]
+    places = (
+        [(name, place(name)) for name in sorted(prepared.members)],
+        [level.form.name for level in prepared.bound.lod],
+    )
+    asked = request.name, request.grad, request.grad_ones, request.compat, request.device, sorted(request.ignore)
+    return hashlib.sha256(repr((VERSION, files, asked, places, tensors, job.attrs)).encode()).hexdigest()[:32]
 
 
-def _record(plan: Plan, stamp: str) -> dict[str, Any]:
-    used = {name: value for name, value in plan.job.attrs.items() if value is not None}
+def _record(prepared: Prepared, names: list[str], stamp: str) -> dict[str, Any]:
+    request, used = (
+        prepared.bound.request,
+        {name: value for name, value in prepared.bound.job.attrs.items() if value is not None},
+    )
     return {
         "opcli_format": FORMAT,
         "opcli_version": VERSION,
-        "opcli_tensors": ",".join(plan.layouts()),
+        "opcli_tensors": ",".join(names),
         "opcli_stamp": stamp,
-        "operator": plan.request.name,
-        "compat": plan.request.compat or "none",
+        "operator": request.name,
+        "compat": request.compat or "none",
         **{name: ",".join(map(str, value)) if isinstance(value, list) else value for name, value in used.items()},
     }
 
 
-def _stored_loss(path: Path, name: str) -> Loss:
-    with Files() as files, np.errstate(all="ignore"):
-        source = files.file(path).tensor(name)
-        return Loss(source.rows, sum(float(rows.sum(dtype=np.float64)) for _, rows in source.windows()))
+def _up_to_date(path: Path, stamp: str, loss: str) -> Loss | None:
+    """The loss of an output that has this stamp and is whole. A power cut may leave its name without its data."""
+    record = output.read_record(path)
+    if record.get("opcli_stamp") != stamp:
+        return None
+    with contextlib.suppress(InputError), Files() as files:
+        checksum, total = 0, Loss(record[COUNTED_ROWS])
+        for name in record["opcli_tensors"].split(","):
+            source = files.file(path).tensor(name)
+            for first, values in source.windows():
+                checksum += word_sum(values)
+                total += Loss.of(values, 0, first, source.shape[:-1]) if name == loss else Loss()
+        return total if checksum % 2**63 == record[CHECKSUM] else None
+    return None
+
+
+@contextlib.contextmanager
+def _writing(prepared: Prepared, path: Path | None, written: dict[str, Any], stamp: str) -> Iterator[Sink]:
+    """The output appears only if no file has changed meanwhile, and nothing else has taken its name."""
+    found = path and output.state(path)
+    with (
+        output.writing(path, written, _record(prepared, list(written), stamp))
+        if path
+        else contextlib.nullcontext(Sink({})) as sink
+    ):
+        yield sink
+        for version in prepared.files:
+            version.check()
+        if path and output.state(path) != found:
+            output.check_target(path, [version.path for version in prepared.files], prepared.bound.request.force)
 
 
 def run_task(request: Request, task: Task, files: Files, progress: Progress | None = None) -> Report:
-    clock, path = Clock(), task.output
+    path, loss = task.output, "" if request.grad else request.operator.loss
     report = Report(request.name, request.grad, task.input and str(task.input), path and str(path))  # type: ignore[arg-type]
-    report.threads, report.compat = request.thread_count, request.compat
-    loss = "" if request.grad else request.operator.loss
-    with clock.phase("read"):
-        plan = plan_for(request, task.input, files, clock)
-        stamp = _stamp(plan, task.input)
-    if path:
-        with clock.phase("write"):
-            found = output.state(path)
-            output.check_target(path, plan.files, request.force)
-        if task.resume and output.read_record(path).get("opcli_stamp") == stamp:
-            with contextlib.suppress(InputError):
-                report.loss = _stored_loss(path, loss) if loss else None
-                report.status, report.device = "up to date", request.device
+    report.threads, report.compat, report.device = request.thread_count, request.compat, request.device
+    with Clock() as clock, files.blaming_changes():
+        with phase("read"):
+            prepared = prepare_file(request, task.input, files)
+            stamp = _stamp(prepared)
+        with phase("write"):
+            if path:
+                output.check_target(path, [version.path for version in prepared.files], request.force)
+            if path and task.resume and (total := _up_to_date(path, stamp, loss)) is not None:
+                report.status, report.loss = "up to date", total if loss else None
                 return report
-    device = open_device(request.device, report.threads, clock)
-    with device.guard():
-        with clock.phase("read"):
-            tables.narrow(plan)
-        layouts = plan.layouts()
-        writing = output.writing(path, layouts, _record(plan, stamp)) if path else contextlib.nullcontext(Sink({}))
-        with clock.phase("write"), writing as sink:
-            execution = Execution(plan, device, sink, progress)
-            execution.loss, execution.folder = loss, path and path.parent
-            execution.run()
-            if path and output.state(path) != found:  # something else has taken the name meanwhile
-                output.check_target(path, plan.files, request.force)
-    describe(plan, report)
+        with phase("read"):
+            bound = with_table_rows(prepared.bound)
+        device = open_device(request.device, report.threads)
+        stream = Stream(bound, device, path and path.parent, progress)
+        with device, phase("write"), _writing(prepared, path, layouts(bound), stamp) as sink:
+            total = stream.run(sink, totals=bool(loss))
+            sink.totals[COUNTED_ROWS] = total.rows
+    describe(prepared, bound, report)
     if task.input and task.input.inside:
         files.container(task.input, shared=False).release()
-    report.device, report.blocks = device.name, execution.blocks
-    report.loss = Loss(plan.rows, execution.loss_sum) if loss else None
-    report.seconds = {phase: clock.seconds[phase] for phase in PHASES} | device.seconds() | {"total": clock.total()}
+    report.device, report.blocks, report.loss = device.name, stream.blocks, total if loss else None
+    report.seconds = {name: clock.seconds[name] for name in PHASES} | device.seconds() | {"total": clock.total()}
     return report

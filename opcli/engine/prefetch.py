@@ -1,54 +1,57 @@
 """Remote prefetch: a table that lies in row ranges elsewhere takes the place of a local one."""
 
-from opcli.engine.bind import Binding, check_beside
+from collections.abc import Mapping
+from typing import Any
+
+from opcli.engine import unhonoured
+from opcli.engine.bind import Binding
 from opcli.engine.names import Member
 from opcli.errors import InputError
-from opcli.ops.job import Job
-from opcli.storage.files import parse
-from opcli.storage.remote import is_url
+from opcli.ops.declare import PREFETCH, SPARSE
+from opcli.storage.files import Files, is_url
 from opcli.storage.source import Source
 
 
-def _rejoined(places: list[str]) -> list[str]:
+def _rejoined(places: list[str], files: Files) -> list[str]:
     """A comma in a URL's query does not begin another shard."""
     joined = places[:1]
     for place in places[1:]:
-        if is_url(joined[-1]) and "?" in joined[-1] and not is_url(place) and not parse(place).path.exists():
+        if is_url(joined[-1]) and "?" in joined[-1] and not is_url(place) and not files.parse(place).path.exists():
             joined[-1] += "," + place
         else:
             joined.append(place)
     return joined
 
 
-def open_shards(job: Job, binding: Binding) -> dict[str, Source]:
-    """The sharded table under its name, if `epmap` is given. The attributes become what may be recorded."""
-    name = next((tensor.name for tensor in job.operator.inputs if tensor.sharded), None)
+def open_shards(binding: Binding, attrs: Mapping[str, Any]) -> tuple[dict[str, Source], dict[str, Any]]:
+    """The sharded table under its name, if shards are named; and the attributes as they may be recorded."""
+    operator = binding.request.operator
+    name = next((tensor.name for tensor in operator.inputs if tensor.sharded), None)
     if name is None:
-        return {}
-    places, tables, sections, wanted = map(
-        job.attrs.get, ("epmap", "table_names", "height_sections", "remote_prefetch")
-    )
+        return {}, {}
+    places, tables, sections, wanted = (attrs[attribute.name] for attribute in PREFETCH)
     if not places:
         if wanted or tables or sections:
             raise InputError(f"remote prefetch needs --epmap, which names the shards of {name}")
-        return {}
+        return {}, {}
     if wanted is False:
         raise InputError("--epmap asks for remote prefetch, and --no-remote-prefetch forbids it")
     from opcli.storage.shards import Sharded, open_shard
 
-    places, tables = _rejoined(places), tables or [name]
+    places, tables = _rejoined(places, binding.files), tables or [name]
     tables = tables * len(places) if len(tables) == 1 else tables
     for flag, values in (("--table-names", tables), ("--height-sections", sections or places)):
         if len(values) != len(places):
             raise InputError(f"{flag} has {len(values)} entries, but --epmap names {len(places)} shards")
     shards = [open_shard(place, table, binding.files) for place, table in zip(places, tables, strict=True)]
-    for shard in shards:
-        check_beside(Member(shard.container, shard.name), name, binding.absent())
+    for bias in operator.inputs:
+        if bias.bias_of == name and bias.name not in binding.members and bias.name not in binding.left_out:
+            for shard in shards:
+                with shard.fetching():
+                    unhonoured.check_bias(binding, bias, Member(shard.container, shard.name))
     for shard, section in zip(shards, sections or (), strict=False):
         if section != str(shard.source.rows):
             raise InputError(f"{shard.source.label} has {shard.source.rows} rows, but --height-sections says {section}")
-    job.attrs["epmap"], job.attrs["table_names"] = [shard.place for shard in shards], tables
-    job.attrs["height_sections"] = [shard.source.rows for shard in shards]
-    job.attrs["remote_prefetch"] = True
-    job.attrs["is_sparse"] = True
-    return {name: Sharded(name, shards)}
+    found = [shard.place for shard in shards], tables, [shard.source.rows for shard in shards], True
+    recorded = {attribute.name: value for attribute, value in zip(PREFETCH, found, strict=True)}
+    return {name: Sharded(name, shards)}, recorded | {SPARSE.name: True}

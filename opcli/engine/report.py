@@ -1,33 +1,19 @@
 """What a run did, as plain data."""
 
-import math
 from dataclasses import dataclass, field
 from typing import Any
 
-from opcli.engine.plan import Plan
+from opcli.engine import blocks, outputs
+from opcli.engine.blocks import Bound
+from opcli.engine.prepare import Prepared
+from opcli.engine.totals import Loss
 from opcli.host import Shape
-from opcli.ops.declare import Role
+from opcli.ops.declare import Kind, Role
+from opcli.storage.sink import Layout
+from opcli.storage.spelling import level_name
 
 CACHE_LINE = 64
 PHASES = "read", "compile", "kernel", "write"
-
-
-@dataclass(frozen=True)
-class Loss:
-    rows: int = 0
-    sum: float = 0.0
-
-    def __add__(self, other: "Loss") -> "Loss":
-        return Loss(self.rows + other.rows, self.sum + other.sum)
-
-    def figures(self) -> dict[str, float]:
-        mean = self.sum / self.rows if self.rows else math.nan
-        return {
-            "rows": self.rows,
-            "sum": self.sum,
-            "mean": mean,
-            "perplexity": math.inf if mean > 709 else math.exp(mean),
-        }
 
 
 @dataclass(frozen=True)
@@ -59,26 +45,38 @@ class Report:
     loss: Loss | None = None
 
 
-def traffic(plan: Plan) -> dict[str, int]:
-    """The bytes that must be read and written. A picked entry costs a cache line, and a table's rows count once."""
-    job, read = plan.job, sum(8 * (level.sequences + 1) for level in plan.lod)
-    for name, given in plan.inputs.items():
-        row_bytes = min(given.source.row_bytes, job.picks.get(name, math.inf) * CACHE_LINE)
-        narrowed = given.tensor.role is Role.TABLE and job.table_rows is not None
-        rows = job.rows_held(given.tensor.shape.split()[0]) if narrowed else given.source.rows
-        read += int(rows * row_bytes) if name not in job.unread or (job.recomputed and given.tensor.grad) else 0
-    fetched = sum(given.source.fetched() for given in plan.inputs.values())
-    written = sum(layout.nbytes for layout in plan.layouts().values())
+def layouts(bound: Bound) -> dict[str, Layout]:
+    return outputs.layouts(bound.job, [level.sequences for level in bound.lod])
+
+
+def traffic(bound: Bound, live: float = 1) -> dict[str, int]:
+    """The bytes that must be read and written. A picked entry costs a cache line, and a table's rows count once.
+
+    `live` is the share of the data's rows that are no padding.
+    """
+    job, read = bound.job, sum(8 * (level.sequences + 1) for level in bound.lod)
+    for name in bound.sources.keys() & {name for step in job.plan.steps for name in step.reads}:
+        slot, source = job.plan.inputs[name], bound.sources[name]
+        rows: float = job.rows_held(source.rows) if slot.tensor.role is Role.TABLE else source.rows
+        rows *= live if slot.tensor.role is Role.ROW and slot.tensor.kind is Kind.FLOAT else 1
+        read += int(rows * min(source.row_bytes, blocks.picks(job, slot) * CACHE_LINE))
+    fetched = sum(source.fetched() for source in bound.sources.values())
+    written = sum(layout.nbytes for layout in layouts(bound).values())
     return {"read": read, "written": written} | ({"fetched": fetched} if fetched else {})
 
 
-def describe(plan: Plan, report: Report) -> None:
-    for name, given in plan.inputs.items():
-        report.inputs[name] = Described(given.source.shape, given.source.dtype.name, given.source.label)
-        for at, level in enumerate(plan.lod if given.tensor.lod else ()):
-            report.inputs[f"{name}@LOD{at}"] = Described(level.source.shape, level.source.dtype.name, level.label)
-    report.outputs = {name: Described(layout.shape, layout.dtype.name) for name, layout in plan.layouts().items()}
-    report.attributes = {
-        name: {"value": value, "from": origin} for name, (value, origin) in plan.settings.items() if value is not None
+def describe(prepared: Prepared, bound: Bound, report: Report) -> None:
+    data = bound.job.plan.operator.inputs[0].name
+    shown = {
+        **bound.sources,
+        **prepared.stored,
+        **{level_name(data, at): level.source for at, level in enumerate(bound.lod)},
     }
-    report.ignored, report.bytes = plan.ignored, traffic(plan)
+    report.inputs = {name: Described(source.shape, source.dtype.name, source.label) for name, source in shown.items()}
+    report.outputs = {name: Described(layout.shape, layout.dtype.name) for name, layout in layouts(bound).items()}
+    report.attributes = {
+        name: {"value": value, "from": origin}
+        for name, (value, origin) in prepared.settings.items()
+        if value is not None
+    }
+    report.ignored, report.bytes = prepared.unused_tensors + prepared.unused_attributes, traffic(bound)

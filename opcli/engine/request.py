@@ -30,6 +30,10 @@ class Request:
     memory: int = DEFAULT_MEMORY
     compat: str | None = None
     force: bool = False
+    uint16: str | None = None
+    """What uint16 data stands for: bfloat16 or integer."""
+    unwanted: frozenset[str] = frozenset()
+    """Gradients that nobody needs."""
 
     def __post_init__(self) -> None:
         operator, grad = ops.find(self.name)
@@ -39,6 +43,8 @@ class Request:
             raise InputError(f"{operator.name} has no gradient")
         if self.compat not in (None, "paddle"):
             raise InputError(f"compat is {self.compat!r}, but the only mode is 'paddle'")
+        if self.uint16 not in (None, "bfloat16", "integer"):
+            raise InputError(f"uint16 is {self.uint16!r}, but it must be 'bfloat16' or 'integer'")
         if self.threads is not None and self.threads not in range(1, MAX_THREADS + 1):
             raise InputError(f"threads is {self.threads!r}, but it must be from 1 to {MAX_THREADS}")
         known = [attribute.name for attribute in operator.attributes]

@@ -60,25 +60,24 @@ def _fresh(size: int, huge: bool) -> mmap.mmap:
     return pages
 
 
-def zeros(shape: Shape, dtype: Any, seldom_touched: bool = False) -> Array:
-    """Aligned to a cache line, which NumPy's are not. Only the pages that are touched take memory."""
-    size = math.prod(shape) * np.dtype(dtype).itemsize
-    if size >= LEAST:
-        return np.ndarray(shape, dtype, _fresh(size + -size % HUGE_PAGE, huge=not seldom_touched))
-    room = np.zeros(size + 64, np.uint8)
+def aligned(shape: Shape, dtype: Any) -> Array:
+    """Zeros that begin a cache line, which NumPy's do not."""
+    room = np.zeros(math.prod(shape) * np.dtype(dtype).itemsize + 64, np.uint8)
     return np.ndarray(shape, dtype, room, -room.ctypes.data % 64)
 
 
-def empty(shape: Shape, dtype: Any) -> Array:
+def zeros(shape: Shape, dtype: Any, seldom_touched: bool = False) -> Array:
+    """Fresh pages are zeros already, and only those that are touched take memory."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
     if size < LEAST:
+        return np.zeros(shape, dtype) if size < 1 << 18 else aligned(shape, dtype)
+    return np.ndarray(shape, dtype, _fresh(size + -size % HUGE_PAGE, huge=not seldom_touched))
+
+
+def empty(shape: Shape, dtype: Any) -> Array:
+    if (count := math.prod(shape)) * 8 < LEAST or (size := count * np.dtype(dtype).itemsize) < LEAST:
         return np.empty(shape, dtype)
     pages = _take(size + -size % HUGE_PAGE)
     array = np.ndarray(shape, dtype, pages)  # NumPy makes this array the base of every view of it
     weakref.finalize(array, _give_back, pages).atexit = False
     return array
-
-
-def for_output(shape: Shape, dtype: Any, zeroed: bool) -> Array:
-    """Fresh pages are zeros already, and those that no kernel touches cost nothing."""
-    return zeros(shape, dtype) if zeroed else empty(shape, dtype)

@@ -1,35 +1,49 @@
 """Wall time, split into named phases."""
 
+import threading
 import time
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+_thread = threading.local()
 
 
 class Clock:
-    """Phases nest, and time counts towards the innermost one, so they never add up to more than the total."""
+    """Collects the phases that its thread goes through inside `with`.
+
+    Phases nest, and time counts towards the innermost one, so they never add up to more than the total.
+    """
 
     def __init__(self) -> None:
         self.seconds: dict[str, float] = defaultdict(float)
         self._started = self._mark = time.perf_counter()
-        self._phases: list[str] = []
+        self._phase = ""
 
-    def _charge(self) -> None:
-        now = time.perf_counter()
-        if self._phases:
-            self.seconds[self._phases[-1]] += now - self._mark
-        self._mark = now
-
-    def phase(self, name: str) -> "Clock":
-        """For `with`."""
-        self._charge()
-        self._phases.append(name)
+    def __enter__(self) -> "Clock":
+        self._outer, _thread.clock = getattr(_thread, "clock", None), self
         return self
 
-    def __enter__(self) -> None:
-        pass
-
     def __exit__(self, *error: object) -> None:
-        self._charge()
-        self._phases.pop()
+        _thread.clock = self._outer
+
+    def switch(self, name: str) -> str:
+        """Begin a phase, and return the one that ends."""
+        now, ended = time.perf_counter(), self._phase
+        self.seconds[ended] += now - self._mark
+        self._mark, self._phase = now, name
+        return ended
 
     def total(self) -> float:
         return time.perf_counter() - self._started
+
+
+@contextmanager
+def phase(name: str) -> Iterator[None]:
+    clock: Clock | None = getattr(_thread, "clock", None)
+    outer = clock.switch(name) if clock else ""
+    try:
+        yield
+    finally:
+        if clock:
+            clock.switch(outer)

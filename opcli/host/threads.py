@@ -3,30 +3,79 @@
 import contextlib
 import math
 import os
+import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor, wait
 from functools import cache
 from pathlib import Path
-from typing import TypeVar
+from queue import SimpleQueue
+from typing import Any, TypeVar
 
 T = TypeVar("T")
 MAX_THREADS = 1024
 
-_pool = ThreadPoolExecutor(MAX_THREADS, "opcli")  # starts threads only as they are needed
+_idle: list["SimpleQueue[Errand]"] = []  # the inbox of each thread that has nothing to do
+os.register_at_fork(after_in_child=_idle.clear)
 
 
-def _forget_threads() -> None:
-    global _pool
-    _pool = ThreadPoolExecutor(MAX_THREADS, "opcli")
+class Errand:
+    """A call that a thread of the pool makes. If none has begun it by then, whoever asks for its result does."""
 
+    def __init__(self, call: Callable[[], Any]) -> None:
+        self._call = call
+        self._outcome: list[Any] = []
+        self._claim, self._running = threading.Lock(), threading.Lock()
+        self._running.acquire()
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_threads)
+    def start(self) -> "Errand":
+        try:
+            inbox = _idle.pop()
+        except IndexError:
+            inbox = SimpleQueue()
+            with contextlib.suppress(
+                RuntimeError
+            ):  # the system allows no further thread, so the work goes on with fewer
+                threading.Thread(target=self._serve, args=(inbox,), name="opcli", daemon=True).start()
+        inbox.put(self)
+        return self
 
+    @staticmethod
+    def _serve(inbox: "SimpleQueue[Errand]") -> None:
+        while True:
+            errand = inbox.get()
+            if claimed := errand._claim.acquire(blocking=False):
+                errand._run()
+            _idle.append(inbox)
+            if claimed:
+                errand._running.release()
+            del errand  # with the arrays that it refers to
 
-def pool() -> ThreadPoolExecutor:
-    return _pool
+    def _run(self) -> None:
+        try:
+            self._outcome += self._call(), None
+        except BaseException as error:
+            self._outcome += None, error
+        del self._call
+
+    def settle(self) -> None:
+        """Cancel it if it has not begun, and else wait for it."""
+        if self._claim.acquire(blocking=False):
+            del self._call
+            self._outcome += None, None
+            self._running.release()
+        with self._running:
+            pass
+
+    def result(self) -> Any:
+        if self._claim.acquire(blocking=False):
+            self._run()
+            self._running.release()
+        with self._running:
+            value, error = self._outcome
+            self._outcome = [None, None]
+        if error:
+            raise error
+        return value
 
 
 @cache
@@ -64,13 +113,13 @@ def share(tasks: Iterable[T], worker: Callable[[Iterator[T]], None], threads: in
         finally:
             queue.clear()
 
-    helpers = [_pool.submit(drain) for _ in range(min(threads, len(queue)) - 1)]
+    helpers = [Errand(drain).start() for _ in range(min(threads, len(queue)) - 1)]
     try:
         drain()
     finally:
-        started = [helper for helper in helpers if not helper.cancel()]
-        wait(started)
-    for helper in started:
+        for helper in helpers:
+            helper.settle()
+    for helper in helpers:
         helper.result()
 
 

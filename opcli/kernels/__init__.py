@@ -1,6 +1,20 @@
-"""What the operators' kernels are built from: the compiler's front end, vectors and shared primitives."""
+"""What the operators' kernels are built from, and what compiles, caches and launches them.
+
+A kernel is a plain Python function over the operations of `primitives`. It comes in two forms:
+
+    kernel(i, ...)            one item. It runs on the CPU and on the GPU, and returns True if the item is bad.
+    kernel(start, stop, ...)  a range of items, on the CPU alone. It returns the first bad item, or -1.
+
+Its arguments are ints, floats, bools, contiguous arrays of one or two axes, None for an array that is absent, and
+named tuples of these. Only `compiler` imports Numba, and only when the cache lacks a kernel.
+A kernel cannot use `:=`, which Numba fails to type.
+"""
 
 HUGE = 1e20  # stands in for an infinity, as in Paddle's TolerableValue
+LANES = 16
+"""The numbers in a vector. In a GPU kernel the name stands for the `lanes` of the launch."""
+ON_GPU = False
+"""True in a kernel that is compiled for a GPU."""
 
 
 class Fault(Exception):

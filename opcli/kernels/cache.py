@@ -1,86 +1,76 @@
-"""The disk cache of compiled CPU kernels.
+"""The disk cache of compiled kernels: object code for the CPU, and PTX for the GPU.
 
-It takes the place of Numba's own, which misses an edit to a helper in another file, trusts a damaged
-entry, and keeps a shared index that processes starting side by side can cross. Here each specialisation
-is one file, replaced atomically, that begins with a digest of its contents and of everything it was built
-from. An entry that does not match is a miss.
+Each specialisation is one file, replaced atomically, that begins with a digest of its contents and of everything
+that it was built from. An entry that does not match is a miss. So starts side by side are safe, a damaged entry
+is rebuilt, and no entry outlives an edit to a kernel or to a function that it calls.
 """
 
 import contextlib
 import hashlib
 import os
-import pickle
 import sys
-import uuid
+import threading
 from collections.abc import Callable
-from pathlib import Path
-from typing import Any
+from functools import cache
 
-import llvmlite
-import numba
-import numpy as np
-from numba.core import caching, compiler, serialize
+from opcli.kernels.signature import Kernel
 
-PACKAGE = Path(__file__).resolve().parent.parent
+PACKAGE = os.path.dirname(os.path.dirname(os.path.realpath(__file__)))
+SETTINGS = "NUMBA_OPT", "NUMBA_LOOP_VECTORIZE", "NUMBA_SLP_VECTORIZE", "NUMBA_CPU_NAME", "NUMBA_CPU_FEATURES"
+
+building = threading.RLock()
+"""Held while a kernel is compiled or loaded. A child that is forked meanwhile would wait for it for ever."""
+os.register_at_fork(before=building.acquire, after_in_parent=building.release, after_in_child=building.release)
 
 
-def _fingerprint() -> bytes:
-    settings = sorted(item for item in os.environ.items() if item[0] in _CODE_SETTINGS)
-    digest = hashlib.sha256(repr((numba.__version__, llvmlite.__version__, np.__version__, settings)).encode())
-    for folder in ("kernels", "ops"):
-        for path in sorted((PACKAGE / folder).rglob("*.py")):
-            digest.update(path.read_bytes())
+def _read(path: str) -> bytes:
+    with open(path, "rb", buffering=0) as file:
+        return file.readall()
+
+
+@cache
+def _shared_sources() -> bytes:
+    digest = hashlib.sha256()
+    for top in ("kernels", "ops"):
+        for folder, below, files in os.walk(os.path.join(PACKAGE, top)):
+            below[:] = sorted(set(below) - {"__pycache__"})
+            for name in sorted(name for name in files if name.endswith(".py")):
+                digest.update(_read(os.path.join(folder, name)))
     return digest.digest()
 
 
-_CODE_SETTINGS = {"NUMBA_OPT", "NUMBA_BOUNDSCHECK", "NUMBA_LOOP_VECTORIZE", "NUMBA_SLP_VECTORIZE"}
-FINGERPRINT = _fingerprint()
-
-
-def _folders() -> list[Path]:
-    """Where entries are looked for; the first folder that can be written takes new ones."""
+def _folders() -> list[str]:
+    """Where entries are looked for. The first folder that can be written takes new ones."""
     install = "opcli-" + hashlib.sha256(os.fsencode(PACKAGE)).hexdigest()[:12]
-    if numba.config.CACHE_DIR:
-        return [Path(numba.config.CACHE_DIR, install)]
+    if chosen := os.environ.get("NUMBA_CACHE_DIR"):
+        return [os.path.join(chosen, install)]
     home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return [PACKAGE / "kernels" / "__pycache__", Path(home, "numba", install)]
+    return [os.path.join(PACKAGE, "kernels", "__pycache__"), os.path.join(home, "numba", install)]
 
 
-class KernelCache(caching.NullCache):
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self._name = f"{function.__module__}.{function.__qualname__}"
+def _save(name: str, entry: bytes) -> None:
+    for folder in _folders():
+        unfinished = os.path.join(folder, f"{os.urandom(16).hex()}.tmp")
+        try:
+            os.makedirs(folder, exist_ok=True)
+            with open(unfinished, "wb") as file:
+                file.write(entry)
+            return os.replace(unfinished, os.path.join(folder, name))
+        except OSError:
+            with contextlib.suppress(OSError):
+                os.unlink(unfinished)
 
-    def _file(self, signature: Any, codegen: Any) -> str:
-        key = repr((str(signature), codegen.magic_tuple(), sys.implementation.cache_tag))
-        return f"{self._name}-{hashlib.sha256(key.encode()).hexdigest()[:20]}.kernel"
 
-    @staticmethod
-    def _seal(name: str, payload: bytes) -> bytes:
-        return hashlib.sha256(FINGERPRINT + name.encode() + payload).digest()
-
-    def load_overload(self, signature: Any, context: Any) -> Any:
-        # Numba's loader first imports its whole library of implementations, a fifth of a second that
-        # finished machine code has no use for.
-        name = self._file(signature, context.codegen())
-        for folder in _folders():
-            try:
-                entry = (folder / name).read_bytes()
-            except OSError:
-                continue
-            if entry[:32] == self._seal(name, entry[32:]):
-                return compiler.CompileResult._rebuild(context, *pickle.loads(entry[32:]))
-        return None
-
-    def save_overload(self, signature: Any, result: Any) -> None:
-        name = self._file(signature, result.codegen)
-        payload = serialize.dumps(result._reduce())
-        for folder in _folders():
-            unfinished = folder / f"{uuid.uuid4().hex}.tmp"
-            try:
-                folder.mkdir(parents=True, exist_ok=True)
-                unfinished.write_bytes(self._seal(name, payload) + payload)
-                unfinished.replace(folder / name)
-                return
-            except OSError:
-                with contextlib.suppress(OSError):
-                    unfinished.unlink()
+def cached(kernel: Kernel, variant: object, build: Callable[[], bytes]) -> bytes:
+    """The code of `kernel` for `variant`, which names the argument types and the processor."""
+    key = repr((variant, sys.implementation.cache_tag, [os.environ.get(name) for name in SETTINGS]))
+    name = f"{kernel.__module__}.{kernel.__qualname__}-{hashlib.sha256(key.encode()).hexdigest()[:20]}.kernel"
+    origin = _shared_sources() + _read(kernel.__code__.co_filename) + name.encode()
+    for folder in _folders():
+        with contextlib.suppress(OSError):
+            entry = _read(os.path.join(folder, name))
+            if entry[:32] == hashlib.sha256(origin + entry[32:]).digest():
+                return entry[32:]
+    code = build()
+    _save(name, hashlib.sha256(origin + code).digest() + code)
+    return code

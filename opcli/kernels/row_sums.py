@@ -1,11 +1,14 @@
-"""The gradient of a table: `sums[slot] += weight * x[i]` for each (slot, weight) of each row i."""
+"""A table's gradient on the CPU."""
+
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from opcli.host import Array, buffers, distinct
-from opcli.kernels.jit import kernel
-from opcli.kernels.launch import LEAST_TASK, Threads
-from opcli.kernels.simd import LANES, cast, fma, load, load_whole, prefetch_vector, store, store_whole
+from opcli.host import Array, buffers
+from opcli.kernels import LANES
+from opcli.kernels.launch import LEAST_SHARED, Threads
+from opcli.kernels.primitives import Matrix, cast, fma, load, load_whole, prefetch_vector, present, store, store_whole
+from opcli.kernels.tables import Picks
 
 RUN = 64  # additions in the table's own type before they are folded into float64
 SAMPLE = 4096  # entries from which the owners' shares are estimated
@@ -14,96 +17,101 @@ PREFETCHED = 256  # entries at the start of a row; the hardware follows on from 
 STEP = 1 << 28  # products between two looks at Ctrl-C
 
 
-@kernel
-def _add(
-    start: int,
-    stop: int,
-    bounds: Array,
-    order: Array,
-    slots: Array,
-    weights: Array,
-    x: Array,
-    sums: Array,
-    spill: Array,
-    tally: Array,
-) -> None:
-    """Over owners."""
-    width = x.shape[1]
+class Table(NamedTuple):
+    sums: Matrix
+    spill: Matrix
+    """float64. Only the rows that are added to more than RUN times touch it."""
+    tally: Matrix
+    """For each row, the sum of its weights and their count."""
+
+
+def _prefetch_ahead(k: int, order: Matrix, picks: Picks, low: int, high: int) -> None:
+    later, next_up = order[min(k + 2 * AHEAD, len(order) - 1)], order[min(k + AHEAD, len(order) - 1)]
+    for j in range(0, picks.slots.shape[1] + min(picks.slots.shape[1], LANES) - 1, LANES):
+        prefetch_vector(picks.slots, later, j)
+        prefetch_vector(picks.weights, later, j)
+    prefetch_vector(picks.sources, later, 0)
+    if picks.slots.shape[1] != 1 or low <= picks.slots[next_up, 0] < high:
+        row = picks.sources[next_up] if present(picks.sources) else next_up
+        for c in range(0, min(picks.x.shape[1] + LANES - 1, PREFETCHED), LANES):
+            prefetch_vector(picks.x, row, c)
+
+
+def add_owned(start: int, stop: int, owners: Matrix, order: Matrix, picks: Picks, table: Table) -> None:
+    """Over `owners`, each of which is a range of slots and the range of `order` in which they occur."""
+    x, width, sums = picks.x, picks.x.shape[1], table.sums
     whole = width - width % LANES
     for owner in range(start, stop):
-        low, high = bounds[owner], bounds[owner + 1]
-        for k in range(len(order)):
-            i, later = order[k], order[min(k + AHEAD, len(order) - 1)]
-            for j in range(0, slots.shape[1] + LANES - 1, LANES):
-                prefetch_vector(slots, later, j)
-                prefetch_vector(weights, later, j)
-            for c in range(0, min(width + LANES - 1, PREFETCHED), LANES):
-                prefetch_vector(x, later, c)
-            for j in range(slots.shape[1]):
-                slot = slots[i, j]
+        low, high = owners[owner, 0], owners[owner, 1]
+        for k in range(owners[owner, 2], owners[owner, 3]):
+            _prefetch_ahead(k, order, picks, low, high)
+            i = order[k]
+            row = picks.sources[i] if present(picks.sources) else i
+            for j in range(picks.slots.shape[1]):
+                slot = picks.slots[i, j]
                 if slot < low or slot >= high:
                     continue
-                weight, additions = weights[i, j], int(tally[slot, 1])
-                tally[slot, 0] += weight
-                tally[slot, 1] += 1
+                weight, additions = picks.weights[i, j], int(table.tally[slot, 1])
+                table.tally[slot, 0] += weight
+                table.tally[slot, 1] += 1
                 if additions & (RUN - 1) == 0:  # also at first, since a fresh page that is read first faults twice
                     for c in range(0, width, LANES):
                         if additions:
-                            store(spill, slot, c, load(spill, slot, c) + cast(load(sums, slot, c), spill))
-                        store(sums, slot, c, load(x, i, c) * weight)
+                            store(
+                                table.spill,
+                                slot,
+                                c,
+                                load(table.spill, slot, c) + cast(load(sums, slot, c), table.spill),
+                            )
+                        store(sums, slot, c, load(x, row, c) * weight)
                     continue
                 for c in range(0, whole, LANES):
-                    store_whole(sums, slot, c, fma(weight, load_whole(x, i, c), load_whole(sums, slot, c)))
+                    store_whole(sums, slot, c, fma(weight, load_whole(x, row, c), load_whole(sums, slot, c)))
                 if whole < width:
-                    store(sums, slot, whole, fma(weight, load(x, i, whole), load(sums, slot, whole)))
+                    store(sums, slot, whole, fma(weight, load(x, row, whole), load(sums, slot, whole)))
 
 
-class RowSums:
+class OwnedRowSums:
     """Each row of the table has one owning thread, which adds in a fixed order.
 
     So the bits do not depend on the threads, and no addition needs an atomic.
     """
 
-    def __init__(self, cpu: Threads, rows: int, width: int, dtype: np.dtype) -> None:
-        self.cpu = cpu
-        self.sums = buffers.zeros((rows, width), dtype)
-        self.spill = buffers.zeros((rows, width), np.float64, seldom_touched=True)
-        self.tally = buffers.zeros((rows, 2), np.float64)  # the sum of the weights, and their count
+    def __init__(self, cpu: Threads, rows: int, width: int, dtype: Any) -> None:
+        spill = buffers.zeros((rows, width), np.float64, seldom_touched=True)
+        self.cpu, self.table = cpu, Table(buffers.zeros((rows, width), dtype), spill, buffers.zeros((rows, 2), "f8"))
 
-    def _owners(self, slots: Array, rows: Array) -> Array:
-        """Ranges of table rows with about equal work. A row that is seldom met costs a cache miss besides."""
-        owners = min(self.cpu.count, len(rows) * slots.shape[1] * (self.sums[:1].nbytes + 256) // LEAST_TASK)
+    def _bounds(self, slots: Array, rows: Array) -> Array:
+        """Ranges of slots with about equal work. A slot that is seldom met costs a cache miss besides."""
+        owners = len(rows) * slots.shape[1] * (self.table.sums[:1].nbytes + 256) // LEAST_SHARED
         inner: Array = np.empty(0, np.int64)
-        if owners > 1:
+        if owners > 1 and (owners := min(owners, self.cpu.count)) > 1:
             sample = slots[rows[:: max(len(rows) * slots.shape[1] // SAMPLE, 1)]]
             met, times = np.unique(sample[sample >= 0], return_counts=True)
             work = np.cumsum(times + (times == 1))
             inner = met[np.searchsorted(work, work[-1] * np.arange(1, owners) / owners)] if len(met) else inner
-        return np.concatenate([[0], inner, [len(self.sums)]])
+        return np.concatenate([[0], inner, [len(self.table.sums)]])
 
-    def add(self, slots: Array, weights: Array, x: Array, keys: Array) -> None:
-        """`slots` [N, L] holds rows of the table, or −1; `weights` is [N, L] and `x` [N, D].
-
-        Rows are taken in the order of their `keys` [N], in [0, 2^31). Rows with like slots should have close keys.
-        """
-        order = np.sort(keys << 32 | np.arange(len(keys))) & 0xFFFFFFFF
-        step = max(STEP * self.cpu.count // max(slots.shape[1] * x.shape[1], 1), 1)
-        for at in range(0, len(x), step):
-            bounds = self._owners(slots, order[at : at + step])
-            args = bounds, order[at : at + step], slots, weights, x, self.sums, self.spill, self.tally
-            self.cpu.run_between(_add, range(len(bounds)), *args)
-
-    def add_rows(self, slots: Array, rows: Array) -> None:
-        """Add float64 `rows` [S, D + 1], whose last column is the bias's, at `slots` [S]."""
-        if len(distinct(slots)) < len(slots):
-            order = np.argsort(slots, kind="stable")
-            slots, starts = np.unique(slots[order], return_index=True)
-            rows = np.add.reduceat(rows[order], starts)
-        self.sums[slots] += rows[:, :-1]
-        self.tally[slots, 0] += rows[:, -1]
+    def add(self, picks: Picks, keys: Array | None = None) -> None:
+        slots, coarse = picks.slots, max(len(self.table.sums).bit_length() - 31, 0)
+        if slots.size == 0:
+            return
+        by_slot = keys is None and slots.shape[1] == 1 and not coarse
+        keyed = (slots[:, 0] >> coarse if keys is None else keys) << 32
+        keyed |= np.arange(len(slots))
+        keyed.sort()
+        step = max(STEP // max(slots.shape[1] * picks.x.shape[1], 1), 1)
+        for part in (keyed[at : at + step] for at in range(0, len(keyed), step)):
+            order = part & 0xFFFFFFFF
+            bounds = self._bounds(slots, order)
+            owners = np.empty((len(bounds) - 1, 4), np.int64)
+            owners[:, 0], owners[:, 1] = bounds[:-1], bounds[1:]
+            owners[:, 2:] = np.searchsorted(part, owners[:, :2] << 32) if by_slot else (0, len(order))
+            self.cpu.run_between(add_owned, range(len(bounds)), owners, order, picks, self.table)
 
     def finish(self) -> tuple[Array, Array]:
-        """The table's gradient, and its bias's."""
-        busy = np.flatnonzero(self.tally[:, 1] > RUN)
-        self.sums[busy] += self.spill[busy]
-        return self.sums, self.tally[:, :1].astype(self.sums.dtype)
+        sums, spill, tally = self.table
+        busy = np.flatnonzero(tally[:, 1] > RUN)
+        with np.errstate(all="ignore"):
+            sums[busy] += spill[busy]
+            return sums, tally[:, :1].astype(sums.dtype)

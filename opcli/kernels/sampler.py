@@ -1,42 +1,55 @@
 """The log-uniform sampler. One short list serves every row, so it is drawn on the host for every device."""
 
 import math
-from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from opcli.host import Array, memory
-from opcli.kernels.functions import expm1_nonpositive, log, log1p, log1p_unit
-from opcli.kernels.jit import helper, kernel
-from opcli.kernels.launch import Threads
-from opcli.kernels.simd import LANES, cast, load, store
+from opcli.kernels import LANES
+from opcli.kernels.launch import HOST, Launcher
+from opcli.kernels.primitives import Matrix, Vector, cast, expm1_nonpositive, load, log, log1p, log1p_unit, store, where
+from opcli.kernels.targets import Targets
 
 WORDS = 312  # the state of mt19937_64
 TWISTS_PER_CALL = 4096  # so that Ctrl-C is noticed while the last of many classes is sought
 U = np.uint64
-LOWER, MATRIX = U(0x7FFFFFFF), U(0xB5026F5AA96619E9)
+SPREAD, LOWER, MATRIX = U(6364136223846793005), U(0x7FFFFFFF), U(0xB5026F5AA96619E9)
 TEMPER_D, TEMPER_B, TEMPER_C = U(0x5555555555555555), U(0x71D67FFFEDA60000), U(0xFFF7EEE000000000)
 
 
-@dataclass(frozen=True)
-class Draw:
-    classes: Array  # [S]
+class Law(NamedTuple):
+    """What a class's expected count follows from."""
+
+    samples: int
     tries: int
     log_range: float
 
 
-@kernel
-def _draw(
-    start: int, stop: int, state: Array, log_range: float, count: int, seen: Array, classes: Array, progress: Array
+class Drawn(NamedTuple):
+    """The list as the columns of a row of samples: −1 for each label, the S classes, and −1 for any padding."""
+
+    classes: Matrix
+    q: Matrix
+    log_q: Matrix
+
+
+def twist(
+    start: int, stop: int, seed: int, count: int, log_range: float, state: Matrix, seen: Matrix, out: Matrix
 ) -> None:
-    """Twist the generator up to `stop - start` times. `progress` is (found, tries); `seen` is a bit set."""
-    found, tries = progress[0], progress[1]
+    """Twist the generator up to `stop - start` times. `state` ends with (found, tries), and `seen` is a bit set."""
+    found, tries = state[WORDS], state[WORDS + 1]
+    if tries == 0:
+        state[0] = seed
+        for i in range(1, WORDS):
+            state[i] = SPREAD * (U(state[i - 1]) ^ (U(state[i - 1]) >> U(62))) + U(i)
     for step in range(start * WORDS, stop * WORDS):
-        if found == len(classes):
+        if found == len(out):
             break
         i = step % WORDS
-        y = (state[i] & ~LOWER) | (state[(i + 1) % WORDS] & LOWER)
-        y = state[(i + WORDS // 2) % WORDS] ^ (y >> U(1)) ^ ((y & U(1)) * MATRIX)
+        y = (U(state[i]) & ~LOWER) | (U(state[(i + 1) % WORDS]) & LOWER)
+        y = U(state[(i + WORDS // 2) % WORDS]) ^ (y >> U(1)) ^ ((y & U(1)) * MATRIX)
         state[i] = y
         y ^= (y >> U(29)) & TEMPER_D
         y ^= (y << U(17)) & TEMPER_B
@@ -48,49 +61,49 @@ def _draw(
             if (seen[drawn >> 3] >> (drawn & 7)) & 1:
                 continue
             seen[drawn >> 3] |= 1 << (drawn & 7)
-        classes[found] = drawn
+        out[found] = drawn
         found += 1
-    progress[0], progress[1] = found, tries
+    state[WORDS], state[WORDS + 1] = found, tries
 
 
-def draw(cpu: Threads, count: int, samples: int, seed: int, uniq: bool) -> Draw:
+@lru_cache(2)  # a gradient follows its forward pass
+def draw(count: int, samples: int, seed: int, uniq: bool) -> tuple[Array, Law]:
     """`samples` of `count` classes, as Paddle draws them."""
     memory.require(8 * samples + uniq * count // 8, f"a list of {samples:,} samples")
-    words = [seed % 2**32]
-    for i in range(1, WORDS):
-        words.append((6364136223846793005 * (words[-1] ^ words[-1] >> 62) + i) % 2**64)
-    state, log_range = np.array(words, U), float(np.float32(math.log(count + 1)))
-    seen = np.zeros(count // 8 + 1 if uniq else 0, np.uint8)
-    classes, progress = np.empty(samples, np.int64), np.zeros(2, np.int64)
-    while progress[0] < samples:
-        cpu.run_between(_draw, [0, TWISTS_PER_CALL], state, log_range, count, seen, classes, progress)
+    state, log_range = np.zeros(WORDS + 2, np.int64), float(np.float32(math.log(count + 1)))
+    seen, classes = np.zeros(count // 8 + 1 if uniq else 0, np.uint8), np.empty(samples, np.int64)
+    while state[WORDS] < samples:
+        HOST.run(twist, TWISTS_PER_CALL, 0, seed % 2**32, count, log_range, state, seen, classes)
     classes.flags.writeable = False
-    return Draw(classes, int(progress[1]), log_range)
+    return classes, Law(samples, int(state[WORDS + 1]), log_range)
 
 
-@kernel
-def _expected_counts(
-    start: int, stop: int, classes: Array, samples: int, tries: int, log_range: float, q: Array, log_q: Array
-) -> None:
-    for at in range(start * LANES, stop * LANES, LANES):
-        p = log1p_unit(1 / (cast(load(classes, 0, at), np.float64) + 1)) / log_range
-        expected = p * samples if tries == samples else -expm1_nonpositive(log1p(-p) * tries)
-        store(q, 0, at, expected)
-        store(log_q, 0, at, log(expected))
+def count_expected(i: int, classes: Matrix, law: Law, q: Matrix, log_q: Matrix) -> None:
+    """Over the vectors of one row. A negative class, which stands for none, counts as class 0."""
+    numbers = cast(load(classes, 0, i * LANES), np.float64)
+    p = log1p_unit(1 / (where(numbers < 0, 0, numbers) + 1)) / law.log_range
+    expected = p * law.samples if law.tries == law.samples else -expm1_nonpositive(log1p(-p) * law.tries)
+    store(q, 0, i * LANES, expected)
+    store(log_q, 0, i * LANES, log(expected))
 
 
-def expected_counts(cpu: Threads, drawn: Draw, classes: Array, dtype: np.dtype) -> tuple[Array, Array]:
+def expected_counts(launcher: Launcher, law: Law, classes: Any, dtype: Any) -> tuple[Any, Any]:
     """Q and log Q for each of `classes`, worked out in float64 and shaped like them."""
-    q, log_q = np.empty((2, 1, classes.size), dtype)
-    args = classes.reshape(1, -1), len(drawn.classes), drawn.tries, drawn.log_range, q, log_q
-    cpu.run(_expected_counts, -(-classes.size // LANES), 100 * LANES, *args)
+    q, log_q = launcher.empty((1, classes.size), dtype), launcher.empty((1, classes.size), dtype)
+    launcher.run(count_expected, launcher.vectors(classes.size), 100 * LANES, classes.reshape(1, -1), law, q, log_q)
     return q.reshape(classes.shape), log_q.reshape(classes.shape)
 
 
-@helper
-def is_label(classes: Array, labels: Array, i: int) -> Array:
-    """For a vector of classes, the mask of those among row i's labels."""
-    found = classes < 0
-    for t in range(labels.shape[1]):
-        found |= classes == labels[i, t]
+def as_columns(listed: Array, law: Law, true: int, columns: int, dtype: Any) -> Drawn:
+    classes = np.full((1, columns), -1)
+    classes[0, true : true + len(listed)] = listed
+    return Drawn(classes, *expected_counts(HOST, law, classes, dtype))
+
+
+def is_label(classes: Vector, targets: Targets, i: int) -> Vector:
+    """The mask of the classes that are among row i's labels."""
+    found = classes != classes
+    for t in range(targets.labels.shape[1]):
+        if targets.labels[i, t] != targets.ignored:
+            found |= classes == targets.labels[i, t]
     return found

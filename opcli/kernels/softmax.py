@@ -1,38 +1,55 @@
-"""Softmax cross-entropy on the rows of a matrix.
+"""Softmax cross-entropy on the rows of a matrix, for both devices.
 
-A row is summed up as its largest entry and `rest`, the sum of exp(v − largest) over all the other entries. The
+A set of entries is summed up as its largest, `top`, and `rest`, the sum of exp(v − top) over all the others. The
 loss is then log1p(rest) plus a difference, which keeps its digits however confident the row is.
 """
 
 import math
+from typing import Any
 
-from opcli.host import Array
-from opcli.kernels.functions import exp_nonpositive
-from opcli.kernels.jit import helper, kernel
-from opcli.kernels.simd import (
-    LANES,
+from opcli.kernels import LANES, ON_GPU
+from opcli.kernels.launch import Launcher
+from opcli.kernels.primitives import (
+    Matrix,
+    Vector,
     cast,
+    exchange,
+    exp_nonpositive,
     largest,
-    load_or,
+    load,
     load_whole,
     prefetch_vector,
+    rank,
     store,
+    store_whole,
     stream,
+    team,
+    team_barrier,
     total,
+    type_of,
     until_aligned,
     where,
 )
+from opcli.kernels.signature import Kernel
+from opcli.kernels.targets import BAD, Targets, counted_labels
 
 PART = 2048  # entries; they stay in the first-level cache between the pass for the maximum and the one for the sum
+ROW_COST = 512  # a row's logarithm and reductions, as bytes
 
 
-@helper
-def summary(x: Array, i: int) -> tuple[float, float]:
+def merge(top: Any, rest: Any, other_top: Any, other_rest: Any, one: Any) -> tuple[Any, Any]:
+    """The summary of two sets together. One entry v is (v, 0), and no entry is (−inf, −1)."""
+    if other_top > top:
+        top, rest, other_top, other_rest = other_top, other_rest, top, rest
+    return top, rest + (other_rest + one) * (one if top == other_top else math.exp(other_top - top))
+
+
+def _summary_in_parts(x: Matrix, i: int) -> tuple[float, float]:
     width, top, others, ties = x.shape[1], -math.inf, 0.0, 0.0
     for begin in range(0, width, PART):
         end, highest = min(begin + PART, width), cast(top, x)
         for c in range(begin, end, LANES):
-            value = load_or(x, i, c, -math.inf)
+            value = load(x, i, c, -math.inf)
             highest = where(value > highest, value, highest)
         peak = largest(highest)
         if peak > top:
@@ -40,61 +57,138 @@ def summary(x: Array, i: int) -> tuple[float, float]:
         sums = counts = cast(0, x)
         for c in range(begin, end, LANES):
             prefetch_vector(x, i, c + PART)
-            value = load_or(x, i, c, -math.inf)
+            value = load(x, i, c, -math.inf)
             sums += where(value == peak, 0, exp_nonpositive(value - peak))
             counts += where(value == peak, cast(1, x), 0)
         others, ties = others + total(sums), ties + total(counts)
     return top, others + (ties - 1)
 
 
-@helper
-def has_bad_label(x: Array, labels: Array, i: int) -> bool:
-    bad = False
-    for t in range(labels.shape[1]):
-        bad |= labels[i, t] < 0 or labels[i, t] >= x.shape[1]
-    return bad
+def _aligned_columns(x: Matrix, i: int) -> tuple[int, int]:
+    """The columns that a GPU's aligned vectors cover. Rows of an odd width begin anywhere."""
+    begin = min(until_aligned(x, i, 0) & (LANES - 1), x.shape[1])
+    return begin, x.shape[1] - ((x.shape[1] - begin) & (LANES - 1))
 
 
-@kernel
-def softmax_loss(start: int, stop: int, x: Array, labels: Array, loss: Array) -> int:
-    for i in range(start, stop):
-        if has_bad_label(x, labels, i):
-            return i
+def _higher(a: Vector, b: Vector) -> Vector:
+    return where(a > b, a, b)
+
+
+def _summary_by_team(x: Matrix, i: int) -> tuple[Any, Any]:
+    """Each thread sums up its own entries in one read, two vectors at a time. The team then merges them."""
+    real, step = type_of(x), team() * LANES
+    begin, end = _aligned_columns(x, i)
+    top, others, ties, nothing = real(-math.inf), real(0), real(0), cast(-math.inf, x)
+    for c in range(begin + rank() * LANES, end, 2 * step):
+        a, b = load_whole(x, i, c), load_whole(x, i, c + step) if c + step < end else nothing
+        peak = largest(_higher(b, _higher(a, nothing)))
+        if peak > top:
+            others, ties, top = (others + ties) * math.exp(top - peak), real(0), peak
+        others += total(where(a == top, 0, exp_nonpositive(a - top)) + where(b == top, 0, exp_nonpositive(b - top)))
+        if peak == top:
+            ties += total(cast(a == top, x) + cast(b == top, x))
+    rest = others + (ties - real(1))
+    for k in range(rank(), begin + x.shape[1] - end, team()):
+        value = x[i, k if k < begin else end + k - begin]
+        top, rest = merge(top, rest, value, real(0), real(1))
+    distance = team() >> 1
+    while distance:
+        top, rest = merge(top, rest, exchange(top, rank() ^ distance), exchange(rest, rank() ^ distance), real(1))
+        distance >>= 1
+    return top, rest
+
+
+def summary(x: Matrix, i: int) -> tuple[Any, Any]:
+    """(top, rest) of a row. In a row that holds NaN, `rest` is NaN."""
+    if ON_GPU:
+        return _summary_by_team(x, i)
+    return _summary_in_parts(x, i)
+
+
+def scaled_softmax(x: Matrix, i: int, top: Any, scale: Any, dx: Matrix) -> None:
+    """dx[i] = exp(x[i] − top) · scale. `dx` may be `x`."""
+    real, width = type_of(x), x.shape[1]
+    peak, factor = cast(top, x), cast(scale, x)
+    if ON_GPU:
+        begin, end = _aligned_columns(x, i)
+        last = begin + ((end - begin) // LANES - 1 - rank()) * LANES
+        for c in range(last, begin - 1, -team() * LANES):  # backwards, as the end of the row is still in the cache
+            store_whole(dx, i, c, exp_nonpositive(load_whole(x, i, c) - peak) * factor)
+        for k in range(rank(), begin + width - end, team()):
+            c = k if k < begin else end + k - begin
+            dx[i, c] = math.exp(x[i, c] - real(top)) * real(scale)
+    else:
+        for c in range(0, width, LANES):
+            store(dx, i, c, exp_nonpositive(load(x, i, c, top) - peak) * factor)
+
+
+def _streamed_softmax(x: Matrix, i: int, top: Any, scale: Any, dx: Matrix) -> None:
+    """As `scaled_softmax`, past the cache. Every entry goes through the same vector code, wherever `dx` lies."""
+    peak, factor, last = cast(top, x), cast(scale, x), x.shape[1] - LANES
+    for c in (0, last):
+        store_whole(dx, i, c, exp_nonpositive(load_whole(x, i, c) - peak) * factor)
+    for c in range(until_aligned(dx, i, 0), last + 1, LANES):
+        stream(dx, i, c, exp_nonpositive(load_whole(x, i, c) - peak) * factor)
+
+
+def clear(dx: Matrix, i: int) -> None:
+    for c in range(rank(), dx.shape[1], team()):
+        dx[i, c] = 0
+
+
+def softmax_loss(i: int, x: Matrix, targets: Targets, loss: Matrix) -> bool:
+    count, value = counted_labels(targets, i, x.shape[1]), 0.0
+    if count > 0:
         top, rest = summary(x, i)
-        below = 0.0
-        for t in range(labels.shape[1]):
-            below += top - x[i, labels[i, t]]
-        loss[i, 0] = below / labels.shape[1] + math.log1p(rest)
-    return -1
+        for t in range(targets.labels.shape[1] if rank() == 0 else 0):
+            if targets.labels[i, t] != targets.ignored:
+                value += top - x[i, targets.labels[i, t]]
+        value = value / count + math.log1p(rest)
+    if rank() == 0:
+        loss[i, 0] = value
+    return count == BAD
 
 
-@kernel
-def softmax_gradient(start: int, stop: int, x: Array, labels: Array, dy: Array, at_labels: Array, dx: Array) -> int:
-    """`dx` may be `x`. A row is read again at once, so from the cache."""
-    width, true = x.shape[1], labels.shape[1]
-    for i in range(start, stop):
-        if has_bad_label(x, labels, i):
-            return i
-        top, rest = summary(x, i)
-        scale = dy[i, 0] / (1 + rest)
-        for t in range(true):
+def softmax_gradient(
+    i: int, x: Matrix, targets: Targets, dy: Matrix, at_labels: Matrix, dx: Matrix, apart: bool
+) -> bool:
+    """`at_labels` [N, NT] is scratch. `dx` is `x` itself, or else lies `apart` from it."""
+    count, labels, real = counted_labels(targets, i, x.shape[1]), targets.labels, type_of(x)
+    if count <= 0:
+        clear(dx, i)
+        return count == BAD
+    top, rest = summary(x, i)
+    scale = dy[i, 0] / (real(1) + rest)
+    for t in range(rank(), labels.shape[1], team()):
+        if labels[i, t] != targets.ignored:
             times = 0
-            for other in range(true):
+            for other in range(labels.shape[1]):
                 times += labels[i, other] == labels[i, t]
             # softmax − share, in an order that does not cancel where the softmax is nearly 1
-            share = times / true
-            at_labels[t] = (math.exp(x[i, labels[i, t]] - top) - share - share * rest) * scale
-        c, peak, factor = 0, cast(top, x), cast(scale, x)
-        if width >= PART and dx.ctypes.data != x.ctypes.data:
-            c = until_aligned(dx, i, 0)
-            for k in range(c):
-                dx[i, k] = math.exp(x[i, k] - top) * scale
-            while c + LANES <= width:
-                stream(dx, i, c, exp_nonpositive(load_whole(x, i, c) - peak) * factor)
-                c += LANES
-        while c < width:
-            store(dx, i, c, exp_nonpositive(load_or(x, i, c, top) - peak) * factor)
-            c += LANES
-        for t in range(true):
-            dx[i, labels[i, t]] = at_labels[t]
-    return -1
+            share = times / count
+            at_labels[i, t] = (math.exp(x[i, labels[i, t]] - top) - share - share * rest) * scale
+    team_barrier()
+    if not ON_GPU and apart and x.shape[1] >= PART:
+        _streamed_softmax(x, i, top, scale, dx)
+    else:
+        scaled_softmax(x, i, top, scale, dx)
+    team_barrier()
+    for t in range(labels.shape[1] if rank() == 0 else 0):
+        if labels[i, t] != targets.ignored:
+            dx[i, labels[i, t]] = at_labels[i, t]
+    return False
+
+
+def run_softmax(
+    launcher: Launcher,
+    kernel: Kernel,
+    arrays: tuple[Any, ...],
+    *args: Any,
+    peeled: bool = False,
+    also: tuple[Any, ...] = (),
+) -> None:
+    """Run a kernel that goes through the rows of `arrays`, and reads vectors of `also`. A wide row gets a large team."""
+    x, lanes = arrays[0], launcher.lanes_for(*arrays, *also, peeled=peeled and arrays[0].shape[1] >= 256)
+    size = launcher.team_for(x.shape[1] // (4 * lanes))
+    size = max(size, launcher.team_for(x.shape[1] // (32 * lanes), 1024 if len(arrays) > 1 else 256))
+    launcher.run(kernel, len(x), ROW_COST + 4 * len(arrays) * x.shape[1], *args, team=size, lanes=lanes)

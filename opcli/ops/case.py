@@ -1,4 +1,4 @@
-"""The records in an operator's `cases.py` and `bench.py`."""
+"""The records in an operator's `cases.py` and `bench.py`, and the random tensors that they are made of."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -6,11 +6,13 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from opcli.host import Array
+from opcli.host import Array, threads
 
 Tensors: TypeAlias = dict[str, Array]
 Attrs: TypeAlias = dict[str, Any]
 Rng: TypeAlias = np.random.Generator
+BEYOND_16_BITS = 66_000
+DRAWN = 1 << 22  # numbers that one thread draws at a time
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,17 @@ class Case:
     """Finite differences have something to check."""
     compat_only: bool = False
     """It is refused unless under `--compat paddle`."""
+    extension: bool = False
+    """It goes beyond the operator's plain form, so a port need not take it."""
+
+
+class Refusal(NamedTuple):
+    """Bad input, and a part of the message that it must get."""
+
+    words: str
+    tensors: Tensors
+    attrs: Attrs
+    grad: bool = False
 
 
 @dataclass(frozen=True)
@@ -33,19 +46,7 @@ class Workload:
     name: str
     build: Callable[..., tuple[Tensors, Attrs]]
     sizes: dict[str, int]
-
-
-def offsets(lengths: Iterable[int] | Array) -> Array:
-    return np.append(0, np.cumsum(np.asarray(lengths, np.int64)))
-
-
-def normal(rng: Rng, *shape: int) -> Array:
-    return rng.standard_normal(shape, np.float32)
-
-
-def zipf(rng: Rng, classes: int, *shape: int) -> Array:
-    """Labels as frequent as the words of a text."""
-    return ((classes + 1.0) ** rng.random(shape)).astype(np.int64) - 1
+    dtype: str = "float32"
 
 
 class Peer(NamedTuple):
@@ -56,3 +57,60 @@ class Peer(NamedTuple):
 
     forward: Callable[[], Any]
     gradient: Callable[[], list[Any]] | None = None
+    compiles: bool = True
+    """torch.compile has something to fuse in `forward`."""
+    other: Callable[[], Any] | None = None
+    """A second way to the same result."""
+
+
+def offsets(lengths: Iterable[int] | Array) -> Array:
+    return np.append(0, np.cumsum(np.asarray(lengths, np.int64)))
+
+
+def normal(rng: Rng, *shape: int) -> Array:
+    values = np.empty(shape, np.float32)
+    parts = [values.reshape(-1)[at : at + DRAWN] for at in range(0, values.size, DRAWN)]
+    tasks = zip(rng.spawn(len(parts)), parts, strict=True)
+    threads.each(tasks, lambda task: task[0].standard_normal(out=task[1], dtype=np.float32), threads.usable_cores())
+    return values
+
+
+def zipf(rng: Rng, classes: int, *shape: int) -> Array:
+    """Labels as frequent as the words of a text."""
+    return ((classes + 1.0) ** rng.random(shape)).astype(np.int64) - 1
+
+
+def size(rng: Rng, most: int, least: int = 1) -> int:
+    """Each order of magnitude is as likely, and half of the sizes lie at or beside a power of two."""
+    drawn = least * (most / least) ** rng.random()
+    drawn = 2 ** round(np.log2(drawn)) + rng.integers(-1, 2) if rng.random() < 0.5 else drawn
+    return int(np.clip(drawn, least, most))
+
+
+def padding_mask(rng: Rng, sequences: int, length: int) -> Array:
+    """Each sequence has from a quarter of `length` to all of it."""
+    return (np.arange(length) < rng.integers(-(-length // 4), length + 1, (sequences, 1))).astype(np.int64)
+
+
+def changed(tensors: Tensors, name: str, at: Any, value: Any) -> Tensors:
+    """With one entry replaced."""
+    copy = tensors[name].astype(np.result_type(tensors[name], value))
+    copy[at] = value
+    return tensors | {name: copy}
+
+
+def without(tensors: Tensors, *names: str) -> Tensors:
+    return {name: value for name, value in tensors.items() if name not in names}
+
+
+def is_plain(t: dict[str, Any], attrs: Attrs) -> bool:
+    """Whether a job has no padding and no soft labels, as most peers need."""
+    labels = t.get("Label", t.get("Labels"))
+    if "Mask" in t or attrs.get("shift") or attrs.get("soft_label") or attrs.get("padding_idx") is not None:
+        return False
+    return labels is None or (labels.ndim == 2 and not (labels == attrs.get("ignore_index", -1)).any())
+
+
+def on_device(torch: Any, array: Array, like: Any) -> Any:
+    """For a PyTorch peer: an array beside the tensor `like`, and if it holds floats, in its type."""
+    return torch.as_tensor(array, dtype=like.dtype if array.dtype.kind == "f" else None, device=like.device)

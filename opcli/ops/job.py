@@ -1,141 +1,95 @@
-"""What the engine hands to an operator: the job as a whole, and one block of it."""
+"""What the engine hands to an operator's passes: the job as a whole, and one block of it."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+import math
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
-from opcli.errors import InputError, MissingAttribute
-from opcli.host import Array, DType, Shape
-from opcli.host.clock import Clock
-from opcli.ops.declare import Operator
+from opcli.errors import InputError
+from opcli.host import Array, Shape
+from opcli.ops.declare import Role
+from opcli.ops.plan import Plan, Slot
 
-Launcher = TypeVar("Launcher")
-T = TypeVar("T")
+if TYPE_CHECKING:
+    from opcli.kernels.launch import Launcher
+    from opcli.kernels.targets import Targets
 
-
-class Given(Protocol):
-    """An input, before any of it is read."""
-
-    label: str
-    shape: Shape
-    dtype: DType
+Device = TypeVar("Device", bound="Launcher")
 
 
-class Size(NamedTuple):
-    value: int
-    origin: str  # "the rows of X"
+class Job(NamedTuple):
+    """A plan, with what the steps before the kernels found in one input."""
 
-
-@dataclass
-class Job:
-    operator: Operator
-    grad: bool
-    compat: bool
-    label: str
-    attrs: dict[str, Any]
-    defaulted: set[str]
-    """The attributes that nobody gave."""
-    present: set[str] = field(default_factory=set)
-    given: dict[str, Given] = field(default_factory=dict)
-    read: Callable[[str], Array] = NotImplemented
-    """A whole input, converted, for `plan`."""
-    dtype: DType = field(default_factory=lambda: np.dtype("f4"))
-    sizes: dict[str, Size] = field(default_factory=dict)
-    rest: Shape | None = None
-    """The axes that "..." stands for."""
-    shapes: dict[str, Shape] = field(default_factory=dict)
-    needed: set[str] = field(default_factory=set)
-    """The inputs that must be there."""
-    unread: set[str] = field(default_factory=set)
-    """Inputs that give only their shape and type."""
-    picks: dict[str, float] = field(default_factory=dict)
-    """Tensors of which only a few entries a row are read or written, and how many. Outputs start as zeros."""
-    omitted: set[str] = field(default_factory=set)
-    """Outputs that this job does not have."""
-    dtypes: dict[str, DType] = field(default_factory=dict)
-    """Types of outputs that their kind does not settle."""
-    constants: dict[str, Array] = field(default_factory=dict)
-    """Outputs that need no kernel."""
-    recomputed: str = ""
-    """A stored result that is missing, and that a forward pass must supply first."""
-    scratch: int = 0
-    """Bytes a row that the kernels need besides the tensors."""
-    sparse: bool = False
-    clock: Clock = field(default_factory=Clock)
+    plan: Plan
+    lead: Shape
+    """The leading axes of the tensors that go by rows."""
+    sequences: int
+    attrs: Mapping[str, Any]
+    """The plan's, and the derived ones."""
     table_rows: Array | None = None
     """The rows that the tables are cut down to, ascending, unless they are held whole."""
-    _memo: dict[str, Any] = field(default_factory=dict)
+    found: Any = None
 
-    def __contains__(self, name: str) -> bool:
-        return name in self.present
+    @property
+    def rows(self) -> int:
+        return math.prod(self.lead)
 
-    def __getitem__(self, symbol: str) -> int:
-        return self.sizes[symbol].value
+    def rows_held(self, height: int) -> int:
+        return height if self.table_rows is None else len(self.table_rows)
 
-    def drop(self, *names: str) -> None:
-        self.present.difference_update(names)
-        self.needed.difference_update(names)
-
-    def fix(self, symbol: str, value: int, origin: str) -> None:
-        """Give a size its value, which must agree with what is known of it."""
-        known = self.sizes.setdefault(symbol, Size(int(value), origin))
-        if known.value != value:
-            raise self.refusal(f"sizes disagree: {value} ({origin}) against {known.value} ({known.origin})")
-
-    def attribute(self, name: str, mend: str = "") -> Any:
-        """An attribute that has no default."""
-        if self.attrs[name] is None:
-            flag = "--" + name.replace("_", "-")
-            raise MissingAttribute(
-                self.refusal(f"{self.operator.name} needs the attribute {name}. Give {flag}{mend}"), name
-            )
-        return self.attrs[name]
-
-    def rows_held(self, symbol: str) -> int:
-        """Of the tables, whose height is `symbol`."""
-        return self[symbol] if self.table_rows is None else len(self.table_rows)
-
-    def once(self, key: str, make: Callable[[], T]) -> T:
-        """Work that the hooks and the kernels share."""
-        if key not in self._memo:
-            self._memo[key] = make()
-        return self._memo[key]
-
-    def refusal(self, text: str) -> InputError:
-        return InputError(f"{self.label}: {text}" if self.label else text)
+    def shape(self, slot: Slot) -> Shape:
+        role = slot.tensor.role
+        return (self.lead if role is Role.ROW else (self.sequences,) if role is Role.SEQUENCE else ()) + slot.shape
 
 
-@dataclass
-class Block:
-    """Every tensor as a matrix: further axes are flattened into the columns, and inputs are read-only."""
+class Slab(NamedTuple):
+    first: int
+    values: Any
+    sums: Any
+    """The same rows of the gradient, to be added to, or None."""
+
+
+class Tiled(Protocol):
+    """What a block holds for a tensor whose role is TILED."""
+
+    is_whole: bool
+    """There is only one slab."""
+
+    def slabs(self, summing: bool = False) -> Iterator[Slab]: ...
+
+
+class Block(dict[str, Any]):
+    """Tensors by name, each as a matrix on the device: leading axes make the rows, and further ones the columns."""
 
     rows: range
-    sequences: range = range(0)
+    sequences = range(0)
     """The first may have begun in an earlier block, and the last may go on in a later one."""
     offsets: Any = None
     """Of `sequences`, counted from the tensor's first row."""
-    tensors: dict[str, Any] = field(default_factory=dict)
-    starts: dict[str, int] = field(default_factory=dict)
-    """The number of each tensor's first row."""
-    continued: bool = False
+    continued = False
     """The first sequence began in an earlier block."""
-    unfinished: bool = False
+    unfinished = False
     """The last sequence goes on."""
+    targets: "Targets"
+    """For a loss."""
 
-    def __getitem__(self, name: str) -> Any:
-        return self.tensors[name]
+    def span(self, role: Role) -> range:
+        return self.rows if role is Role.ROW else self.sequences if role is Role.SEQUENCE else range(0)
 
-    def __contains__(self, name: str) -> bool:
-        return name in self.tensors
+    def holding(self, tensors: Mapping[str, Any]) -> "Block":
+        """The same rows, with other tensors."""
+        other = Block(tensors)
+        vars(other).update(vars(self))
+        return other
 
 
 def entry(job: Job, block: Block, name: str, row: int, column: int) -> str:
     """`in.h5: X[7, 3] is 1.5`, for an entry of a block."""
-    shape = job.shapes[name]
-    position = (block.starts.get(name, 0) + row, *np.unravel_index(column, shape[1:]))[: len(shape)]
-    return f"{job.given[name].label}[{', '.join(map(str, position))}] is {block[name][row, column]!s}"
+    slot = job.plan.inputs[name]
+    first = block.span(slot.tensor.role).start + bool(slot.tensor.target and job.attrs.get("shift"))
+    position = np.unravel_index((first + row) * slot.width + column, job.shape(slot))
+    return f"{slot.label}[{', '.join(map(str, position))}] is {block[name][row, column]!s}"
 
 
 def refuse_first(job: Job, block: Block, name: str, bad: Array, reason: str) -> None:
@@ -145,11 +99,17 @@ def refuse_first(job: Job, block: Block, name: str, bad: Array, reason: str) -> 
         raise InputError(f"{entry(job, block, name, row, column)}{reason}")
 
 
-class Pass(Generic[Launcher]):
-    """An operator's kernels for one direction on one device. It is called with each block, in order."""
+def counted(block: Block) -> Array:
+    """For a loss's block on the host, the mask [N, 1] of the rows that count."""
+    labels, ignored = block.targets
+    return np.ones((len(block.rows), 1), bool) if labels is None else (labels != ignored).any(1, keepdims=True)
 
-    def __init__(self, job: Job, launcher: Launcher) -> None:
-        self.job, self.on = job, launcher
+
+class Pass(Generic[Device]):
+    """An operator's kernels for one direction. It is called with each block, in order."""
+
+    def __init__(self, job: Job, launcher: Device) -> None:
+        self.job, self.plan, self.launcher = job, job.plan, launcher
         self.prepare()
 
     def prepare(self) -> None:
@@ -159,12 +119,5 @@ class Pass(Generic[Launcher]):
         raise NotImplementedError
 
     def finish(self) -> dict[str, Any]:
-        """The gradients of the tables, with a row for each row that is held."""
+        """The outputs that no block holds, as matrices. A table's gradient has a row for each row that is held."""
         return {}
-
-
-def nothing(dtype: Any, columns: int = 0) -> Array:
-    """A matrix of no rows, which kernels take in place of an input that is absent."""
-    empty = np.empty((0, columns), dtype)
-    empty.flags.writeable = False
-    return empty

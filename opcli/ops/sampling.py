@@ -1,38 +1,48 @@
 """What the operators that draw negative classes declare and check alike."""
 
+import zlib
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from opcli.ops.declare import Attribute, Kind, Tensor
+from opcli.errors import InputError
+from opcli.host import Array
+from opcli.ops.declare import Attribute
 from opcli.ops.job import Job
+from opcli.ops.losses import LABEL
+from opcli.ops.plan import Size, Specs
 
 if TYPE_CHECKING:
-    from opcli.kernels.sampler import Draw
+    from opcli.kernels.sampler import Law
 
-LABELS = Tensor("Labels", "N NT", "the true classes", Kind.INDEX, also=("Label",), below="K")
+
+def derive_seed(labels: Array) -> int:
+    """It fits Paddle's int32, and is never 0, which Paddle takes for no seed."""
+    return zlib.crc32(labels.astype("<i8").data) % (2**31 - 1) + 1
+
+
+LABELS = replace(LABEL, name="Labels", shape="N NT", help="the true classes", also=("Label",))
 SAMPLING = (
     Attribute("num_samples", int, None, "The number of negative classes, S.", least=1),
-    Attribute("seed", int, 0, "The sampler's seed."),
+    Attribute("seed", int, None, "The sampler's seed.  [default: derived from the labels]", derive=derive_seed),
     Attribute("uniq", bool, True, "Sample without replacement."),
     Attribute("remove_accidental_hits", bool, True, "Mask a negative that is one of the row's labels."),
 )
 
 
-def plan_draw(job: Job) -> int:
-    """Check that the list can be drawn, and return its length."""
-    samples, (classes, origin) = job.attribute("num_samples"), job.sizes["K"]
+def sampled_columns(specs: Specs) -> Size:
+    """NT + S, once it is checked that the list can be drawn."""
+    samples, (classes, origin) = specs.attribute("num_samples"), specs.sizes["K"]
     if classes == 0:
-        raise job.refusal(f"there are no classes to sample from ({origin})")
-    if job.attrs["uniq"] and samples > classes:
-        raise job.refusal(
+        raise InputError(f"there are no classes to sample from ({origin})")
+    if specs.attrs["uniq"] and samples > classes:
+        raise InputError(
             f"num_samples is {samples}, but there are only {classes} distinct classes ({origin}). "
             "Lower --num-samples, or give --no-uniq"
         )
-    return samples
+    return Size(specs["NT"] + samples, "the labels and num_samples")
 
 
-def drawn(job: Job) -> "Draw":
-    from opcli.kernels.launch import Threads
-    from opcli.kernels.sampler import draw
+def drawn(job: Job) -> "tuple[Array, Law]":
+    from opcli.kernels import sampler
 
-    settings = job["K"], job.attrs["num_samples"], job.attrs["seed"], job.attrs["uniq"]
-    return job.once("draw", lambda: draw(Threads(1, job.clock), *settings))
+    return sampler.draw(job.plan["K"], job.attrs["num_samples"], job.attrs["seed"], job.attrs["uniq"])

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from opcli.errors import InputError
-from opcli.host import Array, buffers, memory
+from opcli.host import memory
+from opcli.kernels.launch import Launcher
 from opcli.storage.sink import Layout, Sink
 from opcli.storage.source import RAGGED, ArraySource, Container, Source, require_scalar
 
@@ -24,8 +25,10 @@ class Arrays(Container):
         value = self._arrays[name]
         if isinstance(value, Source):
             return value
+        if hasattr(value, "__cuda_array_interface__") and not isinstance(value, np.ndarray):
+            return ArraySource(name, value)
         if getattr(value, "mask", None) is not None and np.ma.is_masked(value):
-            raise InputError(f"{name} has masked entries, and the operators know no mask. Fill them first")
+            raise InputError(f"{name} is a masked array. Fill it, and give its rows of padding as Mask")
         try:
             array = np.asarray(value)
         except ValueError as error:
@@ -40,35 +43,34 @@ class Arrays(Container):
 
 
 class ArraySink(Sink):
-    """Kernels write straight into the arrays that are returned."""
+    """Kernels write straight into the arrays that are returned, which lie where `launcher` has its own."""
 
-    def __init__(self, layouts: Mapping[str, Layout]) -> None:
+    def __init__(self, layouts: Mapping[str, Layout], launcher: Launcher) -> None:
         super().__init__(layouts)
+        self.on_device = launcher.module != "cpu"
         if layouts and not self.on_device:
             largest = max(layouts, key=lambda name: layouts[name].nbytes)
             memory.require(sum(layout.nbytes for layout in layouts.values()), f"the result, with {largest},")
-        self._matrices: dict[str, Any] = {}
-
-    def allocate(self, layout: Layout) -> Any:
-        return buffers.for_output((layout.rows, layout.width), layout.dtype, layout.zeroed)
+        self._launcher, self._matrices = launcher, dict[str, Any]()
 
     def _matrix(self, name: str) -> Any:
         if name not in self._matrices:
-            self._matrices[name] = self.allocate(self.layouts[name])
+            layout = self.layouts[name]
+            allocate = self._launcher.zeros if layout.zeroed else self._launcher.empty
+            self._matrices[name] = allocate((layout.rows, layout.width), layout.dtype)
         return self._matrices[name]
 
     def view(self, name: str, start: int, stop: int) -> Any:
         return self._matrix(name)[start:stop]
 
-    def write(self, name: str, start: int, rows: Array) -> None:
-        layout = self.layouts[name]
-        if name not in self._matrices and rows.size == math.prod(layout.shape) and rows.flags.writeable:
+    def write(self, name: str, start: int, rows: Any) -> None:
+        is_ours = not isinstance(rows, np.ndarray) or (rows.flags.writeable and not self.on_device)
+        if name not in self._matrices and rows.size == math.prod(self.layouts[name].shape) and is_ours:
             self._matrices[name] = rows
         else:
-            self._matrix(name)[start : start + len(rows)] = rows
-
-    def source(self, name: str) -> Source:
-        return ArraySource(name, self.arrays()[name])
+            self._launcher.write(self._matrix(name)[start : start + len(rows)], rows)
 
     def arrays(self) -> dict[str, Any]:
-        return {name: self._matrix(name).reshape(layout.shape) for name, layout in self.layouts.items()}
+        """A scalar, such as the height of a sparse gradient, comes to the host."""
+        results = {name: self._matrix(name).reshape(layout.shape) for name, layout in self.layouts.items()}
+        return {name: array if array.shape else np.asarray(array) for name, array in results.items()}

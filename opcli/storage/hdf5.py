@@ -1,133 +1,196 @@
-"""HDF5 files and groups, MATLAB v7.3 among them."""
+"""HDF5 files and groups, MATLAB v7.3 and netCDF-4 among them."""
 
 import errno
+import os
 import posixpath
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import h5py
 import numpy as np
+from h5py import h5a, h5d, h5g, h5l, h5o, h5p
 
 from opcli.errors import InputError, NotNumbers
-from opcli.storage import hdf5_links
+from opcli.storage import hdf5_links, netcdf
 from opcli.storage.hdf5_datasets import open_dataset
-from opcli.storage.remote_file import RemoteFile
+from opcli.storage.raw import Bytes, LocalBytes
 from opcli.storage.source import ArraySource, Container, Source, plain, reading, require_scalar
 
 MATLAB_TYPES = {"single": "f4", "double": "f8", "logical": "u1"} | {
     f"{sign}int{bits}": f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)
 }
+MATLAB_OWN = "#refs#", "#subsystem#"  # the groups in which it keeps the contents of cells
+SPARSE_PARTS = {"data", "indices", "indptr"}, {"data", "ir", "jc"}, {"data", "row", "col"}
 
 
-def open_file(path: Path, label: str) -> "Group":
-    with reading(label):
-        try:
-            return Group(h5py.File(path, "r", rdcc_nbytes=0), label, path)
-        except OSError as error:
-            if error.errno in (errno.EAGAIN, errno.EWOULDBLOCK) or "already open for write" in str(error):
-                raise InputError(
-                    f"{label} is still open for writing, and locked by the program that writes it. "
-                    "Close it there. If that program has died, `h5clear -s` mends the file"
-                ) from error
-            raise
+def open_file(data: Bytes, label: str) -> "Group":
+    if not isinstance(data, LocalBytes):
+        from opcli.storage.remote_file import RemoteFile
+
+        file = h5py.File(reader := RemoteFile(data), "r", rdcc_nbytes=0)
+        return Group(file, label, data, reader=reader)
+    assert data.version
+    try:
+        file = hdf5_links.open_local(data.version.path)
+    except OSError as error:
+        if error.errno in (errno.EAGAIN, errno.EWOULDBLOCK) or "already open for write" in str(error):
+            raise InputError(
+                f"{label} is still open for writing, and locked by the program that writes it. "
+                "Close it there. If that program has died, `h5clear -s` repairs the file"
+            ) from error
+        raise
+    data.version.require(os.fstat(file.id.get_vfd_handle()))  # the library opened it by its name, a moment later
+    return Group(file, label, data)
 
 
-def open_remote(file: RemoteFile, label: str) -> "Group":
-    return Group(h5py.File(file, "r", rdcc_nbytes=0), label, None, remote=file)
+def _encoded(name: str) -> bytes:
+    return name.encode(errors="surrogateescape")
+
+
+def _decoded(name: str | bytes) -> str:
+    return name.decode(errors="surrogateescape") if isinstance(name, bytes) else name
 
 
 class Group(Container):
-    def __init__(
-        self, group: Any, label: str, path: Path | None, parent: "Group | None" = None, remote: RemoteFile | None = None
-    ) -> None:
-        super().__init__(label, path)
-        self._group, self.parent, self._remote = group, parent, remote
+    def __init__(self, group: Any, label: str, data: Bytes, parent: "Group | None" = None, reader: Any = None) -> None:
+        """`data` is the file that holds it, and `reader` the file object through which h5py reads a remote one."""
+        super().__init__(label, parent.version if parent else data.version)
+        self._file, self._group = None if parent else group, group if parent else group["/"]
+        self._data, self.parent, self._reader = data, parent, reader
         self._children: dict[str, Group] = {}
+        self._is_group: dict[str, bool] = {}
+        self._linked = parent._linked.copy() if parent else set()
+        """The files that the links on the way to it pass through."""
 
     @cached_property
-    def _names(self) -> list[str]:
+    def _links(self) -> dict[str, bool]:
+        """Each member, and whether its link is a plain one."""
+        links: dict[str, bool] = {}
         with reading(self.label):
-            # MATLAB keeps the contents of cells in groups such as #refs#.
-            return [name for name in self._group if isinstance(name, str) and name not in ("#refs#", "#subsystem#")]
+            index = h5py.h5.INDEX_CRT_ORDER if self.is_ordered() else h5py.h5.INDEX_NAME
+            self._group.id.links.iterate(
+                lambda name, info: links.__setitem__(_decoded(name), info.type == h5l.TYPE_HARD),
+                info=True,
+                idx_type=index,
+            )
+            if len(links) != len(self._group):
+                raise ValueError("not all of its members can be listed")
+        return {name: is_plain for name, is_plain in links.items() if name not in MATLAB_OWN}
 
     def names(self) -> list[str]:
-        return self._names
+        return list(self._links)
+
+    def is_ordered(self) -> bool:
+        with reading(self.label):
+            return bool(self._group.id.get_create_plist().get_link_creation_order() & h5p.CRT_ORDER_TRACKED)
 
     def is_group(self, name: str) -> bool:
-        with reading(self.label_of(name)):
-            try:
-                return isinstance(self._group[name], h5py.Group)
-            except (KeyError, RuntimeError):  # a dangling link is refused only if it is wanted
-                return False
+        if name not in self._is_group:
+            with reading(self.label_of(name)):
+                if self._links[name]:
+                    self._is_group[name] = h5g.get_objinfo(self._group.id, _encoded(name)).type == h5g.GROUP
+                else:
+                    try:
+                        self._is_group[name] = isinstance(self._member(name), h5g.GroupID)
+                    except InputError:  # a dangling link is refused only if it is wanted
+                        self._is_group[name] = False
+        return self._is_group[name]
+
+    def is_sparse_matrix(self, name: str) -> bool:
+        if not self.is_group(name):
+            return False
+        group = self.group(name)
+        return "MATLAB_sparse" in group.attributes() or any(parts <= set(group.names()) for parts in SPARSE_PARTS)
 
     def identity(self) -> int:
         return hash(self._group)
+
+    def _holder(self, name: str, member: Any) -> tuple[Bytes, set[Any]]:
+        """The file in which a member lies, and those that lead to it."""
+        if self._links[name] or self._reader:
+            return self._data, self._linked
+        data = hdf5_links.bytes_of(member)
+        return data, {*self._linked, data.version, *hdf5_links.files_along(self._group, _encoded(name))}
 
     def group(self, name: str) -> "Group":
         found = self
         for step in filter(None, name.split("/")):
             if step not in found._children:
-                if step not in found.names() or not found.is_group(step):
-                    groups = ", ".join(other for other in found.names()[:20] if found.is_group(other)) or "none"
-                    raise InputError(f"{found.label} has no group {step!r}. Its groups are: {groups}")
+                if step not in found._links or not found.is_group(step):
+                    members = ", ".join(other for other in found.names()[:20] if found.is_group(other)) or "none"
+                    raise InputError(f"{found.label} has no group or tensor {step!r}. Its groups are: {members}")
                 label = f"{found.label}{'' if found.parent else ':'}/{step}"
-                found._children[step] = Group(found._member(step), label, self.path, found, self._remote)
+                with reading(label):
+                    data, linked = found._holder(step, member := found._member(step))
+                    found._children[step] = child = Group(h5py.Group(member), label, data, found, self._reader)
+                child._linked |= linked
             found = found._children[step]
         return found
 
     def locate(self, name: str) -> tuple[Container, str] | None:
-        start: Container = self
+        start: Any = self
         while name.startswith("/") and start.parent:
             start = start.parent
         folder, member = posixpath.split(name.rstrip("/"))
-        try:
-            holder = start.group(folder)
-        except InputError:
-            return None
-        return (holder, member) if member in holder.names() else None
+        for step in filter(None, folder.split("/")):
+            if step not in start._links or not start.is_group(step):
+                return None
+            start = start.group(step)
+        return (start, member) if member in start._links else None
+
+    @cached_property
+    def _attributes(self) -> list[str]:
+        with reading(self.label):
+            return list(map(_decoded, self._group.attrs))
 
     def attributes(self) -> list[str]:
-        with reading(self.label):
-            return [name for name in self._group.attrs if isinstance(name, str)]
+        return self._attributes
 
     def attribute(self, name: str) -> Any:
         with reading(f"{self.label}: the attribute {name}"):
-            return plain(self._group.attrs[name])
+            try:
+                return plain(self._group.attrs[_encoded(name)])
+            except TypeError as error:
+                raise NotNumbers(f"{self.label}: the attribute {name} has a type that opcli does not read") from error
 
     def _member(self, name: str) -> Any:
-        if self._remote and isinstance(self._group.get(name, getlink=True), h5py.ExternalLink):
+        if self._links[name]:
+            return h5o.open(self._group.id, _encoded(name))
+        if self._reader and self._group.id.links.get_info(_encoded(name)).type == h5l.TYPE_EXTERNAL:
             raise InputError(f"{self.label_of(name)} is a link to another file, which a remote shard may not hold")
         try:
-            return self._group[name]
-        except (KeyError, RuntimeError):
-            hdf5_links.refuse_dangling(self._group, name, self.label_of(name))
+            return h5o.open(self._group.id, _encoded(name))
+        except (KeyError, RuntimeError, OSError):
+            hdf5_links.refuse_dangling(self._group, _encoded(name), self.label_of(name))
             raise
 
     def _open(self, name: str) -> Source:
         dataset, label = self._member(name), self.label_of(name)
-        if not isinstance(dataset, h5py.Dataset) or dataset.shape is None:
+        if self.is_sparse_matrix(name):
+            raise NotNumbers(f"{label} is a sparse matrix that is stored as a group, and a dense tensor is wanted")
+        if not isinstance(dataset, h5d.DatasetID) or dataset.shape is None:
             raise NotNumbers(
                 f"{label} is a group, a named type or an empty dataspace, and a tensor is wanted", text=True
             )
-        if h5py.check_string_dtype(dataset.dtype):
-            raise NotNumbers(f"{label} holds text, not real numbers", text=True)
-        matlab = plain(dataset.attrs.get("MATLAB_class"))
-        if matlab and dataset.dtype.kind != "O" and matlab not in MATLAB_TYPES:
+        attrs = h5py.Dataset(dataset).attrs if h5a.get_num_attrs(dataset) else {}
+        matlab = plain(attrs.get("MATLAB_class"))
+        if matlab and matlab not in MATLAB_TYPES and dataset.dtype.kind != "O":
             raise NotNumbers(f"{label} is a MATLAB {matlab}, not a numeric array", text=matlab == "char")
-        if matlab in MATLAB_TYPES and dataset.attrs.get("MATLAB_empty"):  # an empty array is stored as its shape
-            shape = [int(size) for size in dataset[()].ravel()]
+        if matlab in MATLAB_TYPES and attrs.get("MATLAB_empty"):  # an empty array is stored as its shape
+            shape = [int(size) for size in h5py.Dataset(dataset)[()].ravel()]
             return ArraySource(label, np.empty(0, MATLAB_TYPES[matlab]).reshape(shape))
-        source = open_dataset(dataset, label, bool(matlab), self._remote)
-        if self._remote is None:
-            source.files |= hdf5_links.files_behind(dataset, label) | hdf5_links.files_along(self._group, name)
-        for key in dataset.attrs:
-            if isinstance(key, str) and key.lower() == "lod":
-                source.lod = [ArraySource(f"{label}'s attribute {key}", np.asarray(dataset.attrs[key]))]
-        return source
+        data, linked = self._holder(name, dataset)
+        source = open_dataset(dataset, label, bool(matlab), data, self._reader)
+        source.files |= linked
+        source.lod = [
+            ArraySource(f"{label}'s attribute {key}", np.asarray(attrs[key]))
+            for key in attrs
+            if _decoded(key).lower() == "lod"
+        ][:1]
+        return netcdf.unpacked(source, attrs)
 
     def _value(self, name: str) -> Any:
-        dataset = self._member(name)
+        dataset = h5py.Dataset(self._member(name))
         if plain(dataset.attrs.get("MATLAB_class")) == "char" and dataset.size < 1024:
             return dataset[()].astype("<u2").tobytes().decode("utf-16-le")
         require_scalar(self.label_of(name), dataset.shape)
@@ -138,5 +201,5 @@ class Group(Container):
         for child in self._children.values():
             child.close()
         self._children.clear()
-        if self.parent is None:
-            self._group.close()
+        if self._file is not None:
+            self._file.close()

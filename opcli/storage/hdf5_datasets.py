@@ -1,182 +1,113 @@
-"""The ways to read an HDF5 dataset: mapped, inflated on every core, or through h5py."""
+"""The ways to read an HDF5 dataset: mapped, chunk by chunk on every core, or through h5py."""
 
-import contextlib
 import importlib
 import math
-import zlib
-from collections.abc import Iterator
-from functools import cached_property
-from itertools import product
-from pathlib import Path
 from typing import Any
 
 import h5py
 import numpy as np
-from h5py import h5z
+from h5py import h5d, h5s, h5t, h5z
 
-from opcli.errors import InputError
-from opcli.host import Array, buffers, distinct, memory, threads
-from opcli.storage.raw import LocalBytes, Raw
-from opcli.storage.remote_file import RemoteFile
-from opcli.storage.source import WINDOW, Source, check_type, reading
+from opcli.errors import InputError, NotNumbers
+from opcli.host import Array, DType, buffers, memory, named_dtype
+from opcli.storage import hdf5_links
+from opcli.storage.raw import Bytes, Fortran, Raw, is_transposed
+from opcli.storage.source import PLAIN, Access, Source, check_type, reading
 
-LARGEST_BAND = 128 << 20  # bytes
-
-
-def _is_plain(dataset: Any) -> bool:
-    """Its bytes in the file are NumPy's bytes."""
-    return bool(dataset.id.get_type() == h5py.h5t.py_create(dataset.dtype, logical=True))
+SMALL = 1 << 20  # bytes; h5py reads this much sooner than a kernel loads
+BFLOAT16 = 15, 7, 8, 0, 7  # the sign's place, the exponent's place and size, and the fraction's
 
 
-def open_dataset(dataset: Any, label: str, reverse: bool, remote: RemoteFile | None) -> Source:
-    """`reverse` gives the axes in the opposite order, as MATLAB shows them."""
-    check_type(label, dataset.dtype)
-    if remote and (dataset.is_virtual or dataset.external):
-        raise InputError(f"{label} keeps its values in other files, which a remote shard may not")
-    if dataset.chunks:
-        return RemoteChunked(dataset, label, reverse, remote) if remote else Chunked(dataset, label, reverse)
-    offset = dataset.id.get_offset() if dataset.id.get_storage_size() and not dataset.external else None
-    if offset is None or not _is_plain(dataset):
-        return Library(dataset, label, reverse)
-    data = remote.data if remote else LocalBytes(Path(dataset.file.filename))
-    return Raw(label, dataset.shape[:: -1 if reverse else 1], dataset.dtype, data, offset, reverse)
+def _types(dataset: Any, label: str) -> tuple[DType, Any]:
+    """The type that it is read as; and its type in the file, if its bytes there are those of that type."""
+    stored = dataset.get_type()
+    if isinstance(stored, h5t.TypeFloatID) and stored.get_size() == 2 and stored.get_fields() == BFLOAT16:
+        return (named_dtype("bfloat16"), stored) if stored.get_order() == h5t.ORDER_LE else (np.dtype("f4"), None)
+    try:
+        dtype = stored.dtype
+    except (TypeError, ValueError) as error:
+        kind = type(stored).__name__.removeprefix("Type").removesuffix("ID").lower()
+        raise NotNumbers(
+            f"{label} has HDF5's {kind} type of {8 * stored.get_size()} bits, which opcli does not read. "
+            "Save it as float64 or int64"
+        ) from error
+    if h5py.check_string_dtype(dtype):
+        raise NotNumbers(f"{label} holds text, not real numbers", text=True)
+    check_type(label, dtype)
+    return dtype, stored if stored == h5t.py_create(dtype, logical=dtype.metadata is not None) else None
 
 
 class Library(Source):
-    """Read through h5py."""
+    """Read through h5py. `reverse` gives the axes in the opposite order, as MATLAB shows them."""
 
-    gap = 64 << 10
+    gap, is_direct = 64 << 10, False
 
-    def __init__(self, dataset: Any, label: str, reverse: bool) -> None:
-        super().__init__(label, dataset.shape[:: -1 if reverse else 1], dataset.dtype)
-        self.dataset, self.reverse = dataset, reverse
-        if dataset.is_virtual:
-            self.storage = "virtual"
-            importlib.import_module("hdf5plugin")  # its sources may need any filter
-        elif not dataset.chunks and not dataset.external and not dataset.id.get_storage_size():
-            self.unwritten = self.nbytes
+    def __init__(self, dataset: Any, label: str, reverse: bool, dtype: DType, as_stored: Any) -> None:
+        super().__init__(label, dataset.shape[:: -1 if reverse else 1], dtype)
+        self.dataset, self.reverse, self._as_stored = dataset, reverse, as_stored
+        self.sources: list[Any] = []
+        """The files behind a virtual dataset, held open."""
 
-    def read(self, start: int, stop: int) -> Array:
+    def read(self, start: int, stop: int, access: Access = PLAIN) -> Array:
+        return self.box((slice(start, stop),), access)
+
+    def box(self, index: tuple[slice, ...], access: Access) -> Array:
+        shape, order = self.shape or (1,), -1 if self.reverse else 1
+        parts = [*index, *(slice(0, size) for size in shape[len(index) :])][::order]
+        values = buffers.empty(tuple(part.stop - part.start for part in parts), self.dtype)
         with reading(self.label):
-            if not self.shape:
-                return np.asarray(self.dataset[()]).reshape(1)[start:stop]
-            return self.dataset[..., start:stop].T if self.reverse else self.dataset[start:stop]
+            spaces = h5s.ALL, h5s.ALL
+            if values.size and values.size != math.prod(shape):
+                spaces = h5s.create_simple(values.shape), self.dataset.get_space()
+                spaces[1].select_hyperslab(tuple(part.start for part in parts), values.shape)
+            if values.size:
+                values.view(np.uint8)[...] = 0  # HDF5 may leave what was never written as it finds it
+                self.dataset.read(*spaces, values, self._as_stored)
+        return values.T if self.reverse else values
+
+    def unwritten(self) -> int:
+        properties = self.dataset.get_create_plist()
+        if properties.get_layout() == h5d.CHUNKED:
+            return max(
+                self.nbytes - self.dataset.get_num_chunks() * math.prod(properties.get_chunk()) * self.dtype.itemsize, 0
+            )
+        is_elsewhere = properties.get_layout() == h5d.VIRTUAL or properties.get_external_count()
+        return 0 if is_elsewhere or self.dataset.get_storage_size() else self.nbytes
 
 
-class Chunked(Library):
-    """Reads whole bands of chunks and keeps what is left over, so none is inflated twice wherever blocks end."""
-
-    def __init__(self, dataset: Any, label: str, reverse: bool) -> None:
-        super().__init__(dataset, label, reverse)
-        properties = dataset.id.get_create_plist()
-        filters = [properties.get_filter(i) for i in range(properties.get_nfilters())]
-        self.filters = [code for code, *_ in filters]
-        if not all(map(h5z.filter_avail, self.filters)):
-            importlib.import_module("hdf5plugin")
-        names = [name.decode(errors="replace").partition(";")[0] or str(code) for code, _, _, name in filters]
-        for code, name in zip(self.filters, names, strict=True):
-            if not h5z.filter_avail(code):
-                raise InputError(f"{label} is compressed with the HDF5 filter {name} ({code}), which is not installed")
-        self.chunks, self.chunk_bytes = dataset.chunks, math.prod(dataset.chunks) * self.dtype.itemsize
-        memory.require(2 * self.chunk_bytes, f"one chunk of {label}")
-        self.storage = ", ".join([f"chunks {'×'.join(map(str, self.chunks[:: -1 if reverse else 1]))}", *names])
-        self.band = self.chunks[-1 if reverse else 0]
-        self._kept_from, self._kept = 0, np.empty((0, *self.shape[1:]), self.dtype)
-
-    @cached_property
-    def unwritten(self) -> int:  # type: ignore[override]
-        count = math.prod(-(-size // chunk) for size, chunk in zip(self.dataset.shape, self.chunks, strict=True))
-        with reading(self.label):
-            return min((count - self.dataset.id.get_num_chunks()) * self.chunk_bytes, self.nbytes)
-
-    def corners(self, start: int, stop: int) -> Iterator[tuple[int, ...]]:
-        """Of the chunks that hold these rows."""
-        axes = [range(0, size, chunk) for size, chunk in zip(self.dataset.shape, self.chunks, strict=True)]
-        axes[-1 if self.reverse else 0] = range(start - start % self.band, stop, self.band)
-        return product(*axes)
-
-    def _inflate(self, start: int, rows: Array) -> None:
-        """Fill `rows`, which has the file's order of axes. h5py inflates on one core and under a lock."""
-        origin, size = [0] * len(self.shape), self.dtype.itemsize
-        origin[-1 if self.reverse else 0] = start
-
-        def inflate(corner: tuple[int, ...]) -> None:
-            skipped, data = self.dataset.id.read_direct_chunk(corner)
-            for position, code in reversed(list(enumerate(self.filters))):
-                if skipped >> position & 1:
-                    continue
-                if code == h5z.FILTER_DEFLATE:
-                    data = zlib.decompress(data, bufsize=self.chunk_bytes)
-                else:
-                    data = np.stack(list(np.frombuffer(data, np.uint8).reshape(size, -1)), 1).data
-            low = [at - first for at, first in zip(corner, origin, strict=True)]
-            target = rows[tuple(slice(max(at, 0), at + extent) for at, extent in zip(low, self.chunks, strict=True))]
-            inside = (slice(max(-at, 0), max(-at, 0) + extent) for at, extent in zip(low, target.shape, strict=True))
-            run = f"V{target.shape[-1] * size}"  # NumPy copies a short last axis far quicker as one item
-            target.view(run)[...] = np.frombuffer(data, self.dtype).reshape(self.chunks)[tuple(inside)].view(run)
-
-        # Chunks that lie side by side share cache lines, so threads take them from different rows.
-        corners = self.corners(start, start + rows.shape[-1 if self.reverse else 0])
-        with reading(self.label):
-            threads.each(sorted(corners, key=lambda corner: corner[::-1]), inflate, self.threads)
-
-    def _fetch(self, start: int, stop: int, kept: Array) -> Array:
-        """Rows of which the first ones are `kept`."""
-        gzip = self.filters in ([h5z.FILTER_DEFLATE], [h5z.FILTER_SHUFFLE, h5z.FILTER_DEFLATE])
-        worthwhile = self.threads > 1 and self.chunk_bytes >= 8192 and stop > start
-        if not (gzip and worthwhile and not self.remote and _is_plain(self.dataset) and not self.unwritten):
-            fresh = super().read(start + len(kept), stop)
-            return np.concatenate([kept, fresh], dtype=self.dtype) if len(kept) else fresh
-        shape = stop - start, *self.shape[1:]
-        rows = buffers.empty(shape[::-1], self.dtype).T if self.reverse else buffers.empty(shape, self.dtype)
-        rows[: len(kept)] = kept
-        self._inflate(start + len(kept), rows[len(kept) :].T if self.reverse else rows[len(kept) :])
-        return rows
-
-    def read(self, start: int, stop: int) -> Array:
-        if self.band * self.row_bytes > LARGEST_BAND or not self.filters:
-            return self._fetch(start, stop, self._kept[:0])
-        kept = self._kept[start - self._kept_from :] if start >= self._kept_from else self._kept[:0]
-        if len(kept) < stop - start:
-            kept = self._fetch(start, min(stop + -stop % self.band, self.rows), kept)
-            self._kept_from, self._kept = stop - 1, kept[stop - 1 - start :].copy()
-        return kept[: stop - start]
-
-    def runs(self, rows: Array) -> list[tuple[int, int]]:
-        """Rows of one band are read together, and no band is read that holds none."""
-        bands = rows // self.band
-        window = bands // max(WINDOW // max(self.band * self.row_bytes, 1), 1)
-        if self.band * self.row_bytes > LARGEST_BAND or not (self.filters or self.remote):
-            return super().runs(rows)
-        cuts = (np.flatnonzero((np.diff(bands) > 1) | (np.diff(window) > 0)) + 1).tolist()
-        return list(zip([0, *cuts], [*cuts, len(rows)], strict=True)) if len(rows) else []
+def _filters(properties: Any, label: str) -> dict[int, str]:
+    """The number and the name of each, in the order in which they were applied."""
+    found = [properties.get_filter(at) for at in range(properties.get_nfilters())]
+    names = {code: name.decode(errors="replace").partition(";")[0] or str(code) for code, _, _, name in found}
+    if not all(map(h5z.filter_avail, names)):
+        importlib.import_module("hdf5plugin")
+    for code, name in names.items():
+        if not h5z.filter_avail(code):
+            raise InputError(f"{label} is compressed with the HDF5 filter {name} ({code}), which is not installed")
+    return names
 
 
-class RemoteChunked(Chunked):
-    """h5py asks for one chunk at a time, so those that it will need are fetched together beforehand."""
+def open_dataset(dataset: Any, label: str, reverse: bool, data: Bytes, reader: Any) -> Source:
+    (dtype, as_stored), properties = _types(dataset, label), dataset.get_create_plist()
+    layout = properties.get_layout()
+    library = Library(dataset, label, reverse, dtype, as_stored)
+    if layout == h5d.VIRTUAL or properties.get_external_count():
+        if reader:
+            raise InputError(f"{label} keeps its values in other files, which a remote shard may not")
+        importlib.import_module("hdf5plugin")  # its sources may need any filter
+        library.storage = "virtual" if layout == h5d.VIRTUAL else "external"
+        library.files |= hdf5_links.files_behind(h5py.Dataset(dataset), label, library.sources)
+    elif layout == h5d.CHUNKED:
+        filters, chunk = _filters(properties, label), properties.get_chunk()[:: -1 if reverse else 1]
+        memory.require(2 * math.prod(chunk) * dtype.itemsize, f"one chunk of {label}")
+        library.storage = ", ".join([f"chunks {'×'.join(map(str, chunk))}", *filters.values()])
+        if library.nbytes > SMALL or (reader and library.nbytes):
+            from opcli.storage.hdf5_chunks import chunked
 
-    remote = True
-
-    def __init__(self, dataset: Any, label: str, reverse: bool, file: RemoteFile) -> None:
-        super().__init__(dataset, label, reverse)
-        self._file = file
-
-    def _ranges(self, starts: list[int]) -> list[tuple[int, int]]:
-        """Where the chunks of these bands lie. HDF5's own query walks the whole index, and a read only one branch."""
-        decoy = np.empty(2 * self.chunk_bytes + 4096, np.uint8)
-        with reading(self.label), self._file.noting(decoy) as ranges:
-            for corner in (corner for start in starts for corner in self.corners(start, start + 1)):
-                with contextlib.suppress(RuntimeError):  # it was never written
-                    self.dataset.id.read_direct_chunk(corner, out=decoy)
-        return ranges
-
-    def take(self, rows: Array) -> Array:
-        taken, bands = np.empty((len(rows), *self.shape[1:]), self.dtype), distinct(rows // self.band)
-        memory.require(self.band * self.row_bytes, f"one band of the chunks of {self.label}")
-        step = max(4 * WINDOW // max(self.band * self.row_bytes, 1), 1)
-        for at in range(0, len(bands), step):
-            starts = (bands[at : at + step] * self.band).tolist()
-            part = slice(*np.searchsorted(rows, [starts[0], starts[-1] + self.band]))
-            with self._file.prefetched(self._ranges(starts)):
-                taken[part] = super().take(rows[part])
-        return taken
+            codes = [properties.get_filter(at)[0] for at in range(properties.get_nfilters())]
+            return chunked(library, chunk, codes, as_stored is not None, data, reader)
+    elif as_stored is not None and dataset.get_storage_size() and (offset := dataset.get_offset()) is not None:
+        if is_transposed(library.shape, reverse):
+            return Fortran(Raw(label, dataset.shape, dtype, data, offset))
+        return Raw(label, library.shape, dtype, data, offset)
+    return library

@@ -5,12 +5,18 @@ The HDF5 library thus never meets a full disk, from which it does not recover cl
 
 import io
 import os
+import struct
 from collections.abc import Mapping
 from typing import Any
 
 import h5py
 
-from opcli.storage.sink import PAGE, Layout, RawSink, write_at
+from opcli.host import DType
+from opcli.storage.hdf5_datasets import BFLOAT16
+from opcli.storage.sink import PAGE, TOTALS, Layout, RawSink, write_at
+
+# Values that mark where the totals lie in the header, which in this version of the format has no checksum.
+STAND_INS = {name: 0x5EA1_ED00_0C11_7070 + at for at, name in enumerate(TOTALS)}
 
 
 class _Recording(io.RawIOBase):
@@ -35,6 +41,15 @@ class _Recording(io.RawIOBase):
         return self.size
 
 
+def _file_type(dtype: DType) -> Any:
+    if dtype.name != "bfloat16":
+        return h5py.h5t.py_create(dtype)
+    kind = h5py.h5t.IEEE_F32LE.copy()
+    kind.set_fields(*BFLOAT16)
+    kind.set_size(2)
+    return kind
+
+
 class Hdf5Sink(RawSink):
     def __init__(self, layouts: Mapping[str, Layout], attributes: Mapping[str, Any], fd: int) -> None:
         recording, offsets = _Recording(), {}
@@ -42,14 +57,21 @@ class Hdf5Sink(RawSink):
         properties.set_alloc_time(h5py.h5d.ALLOC_TIME_EARLY)
         properties.set_fill_time(h5py.h5d.FILL_TIME_NEVER)
         properties.set_obj_track_times(False)
-        with h5py.File(recording, "w", alignment_threshold=16 * PAGE, alignment_interval=PAGE) as file:
-            file.attrs.update(attributes)
+        with h5py.File(
+            recording, "w", libver=("earliest", "latest"), alignment_threshold=16 * PAGE, alignment_interval=PAGE
+        ) as file:
+            file.attrs.update({**attributes, **STAND_INS})
             for name, layout in layouts.items():
                 group, _, member = name.rpartition("/")
-                kind, space = h5py.h5t.py_create(layout.dtype), h5py.h5s.create_simple(layout.shape)
+                kind, space = _file_type(layout.dtype), h5py.h5s.create_simple(layout.shape)
                 holder = file.require_group(group) if group else file
                 offsets[name] = h5py.h5d.create(holder.id, member.encode(), kind, space, properties).get_offset()
         os.ftruncate(fd, recording.size)
-        for offset, data in recording.writes:
-            write_at(fd, offset, data)
+        self._header = recording.writes
         super().__init__(layouts, fd, offsets)
+
+    def close(self) -> None:
+        for offset, data in self._header:
+            for name, stand_in in STAND_INS.items():
+                data = data.replace(struct.pack("=q", stand_in), struct.pack("=q", self.totals[name]))
+            write_at(self._fd, offset, data)

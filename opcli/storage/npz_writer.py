@@ -48,6 +48,7 @@ class NpzSink(Sink):
             self._written += self._member.write(bytes(min(offset - self._written, STEP)))
 
     def write(self, name: str, start: int, rows: Array) -> None:
+        self.count(rows)
         if name != self._streamed:
             return self._rest.write(name, start, rows)
         self._pad_to(start * self.layouts[name].width * rows.itemsize)
@@ -60,7 +61,7 @@ class NpzSink(Sink):
             with self._begin(name) as member:
                 for left in range(self.layouts[name].nbytes, 0, -STEP):
                     member.write(self._scratch.read(min(left, STEP)))
-        for name, value in self._attributes.items():
+        for name, value in {**self._attributes, **self.totals}.items():
             with self._open(name) as member:
                 npy_format.write_array(member, np.asarray(value), allow_pickle=False)
         self._stack.close()

@@ -9,13 +9,24 @@ from typing import Any
 
 from opcli.errors import InputError
 from opcli.host.memory import format_size
+from opcli.storage import files
 from opcli.storage.atomic import atomic
 from opcli.storage.files import open_file
-from opcli.storage.sink import Layout, Sink
+from opcli.storage.sink import TOTALS, Layout, Sink
 from opcli.storage.source import Container
 
 SUFFIXES = (".h5", ".hdf5", ".npz")
-RECORD = ("opcli_format", "opcli_version", "opcli_tensors", "opcli_stamp", "opcli_case", "operator", "compat")
+RECORD = (
+    "opcli_format",
+    "opcli_version",
+    "opcli_tensors",
+    "opcli_stamp",
+    "opcli_case",
+    "opcli_extension",
+    "operator",
+    "compat",
+    *TOTALS,
+)
 """The attributes that say what a file is, besides those of the operator."""
 
 
@@ -31,6 +42,8 @@ def record_of(container: Container) -> dict[str, Any]:
 
 def read_record(path: Path) -> dict[str, Any]:
     """The record of a file that holds what opcli wrote and no further tensor. Else it is empty."""
+    if not os.path.isfile(path):
+        return {}
     try:
         container = open_file(path)
     except InputError:
@@ -87,7 +100,7 @@ def check_report(path: Path) -> None:
     try:
         open_file(path).close()
     except InputError:
-        if path.suffix.lower() not in (*SUFFIXES, ".npy", ".safetensors", ".mat"):
+        if path.suffix.lower() not in files.SUFFIXES:
             return
     raise InputError(f"{path} is a name for tensors, and a report does not replace them. Choose another name")
 

@@ -5,26 +5,33 @@ import math
 import mmap
 import os
 import sys
-import weakref
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
 from opcli.errors import InputError
 from opcli.host import Array, DType
 from opcli.host.memory import format_size
-from opcli.storage.source import WINDOW, Source, reading
+from opcli.storage.chunks import Chunks
+from opcli.storage.sink import write_at
+from opcli.storage.source import PLAIN, WINDOW, Access, Linear, Source, reading
+from opcli.storage.versions import Version
 
 MAP_FROM = 256 << 10  # bytes; a copy of less costs less than a mapping
 MADV_POPULATE_READ = 22  # Linux 5.14
+SMALL = 1 << 20  # bytes; NumPy transposes this much sooner than a kernel loads
 
 
 class Bytes(Protocol):
+    """A file, or a URL."""
+
     size: int
     gap: int
     concurrency: int
+    version: Version | None
 
     def view(self, offset: int, size: int, scattered: bool = False) -> Array:
         """Exactly `size` bytes, as uint8."""
@@ -33,16 +40,16 @@ class Bytes(Protocol):
 class LocalBytes:
     gap, concurrency = 64 << 10, 1
 
-    def __init__(self, file: Path | int) -> None:
-        self._fd = os.dup(file) if isinstance(file, int) else os.open(file, os.O_RDONLY)
-        weakref.finalize(self, os.close, self._fd)
-        self.size = os.fstat(self._fd).st_size
+    def __init__(self, version: Version) -> None:
+        assert version.fd is not None
+        self.version: Version | None = version
+        self.fd, self.size, self._keeps_fd = version.fd, version.state[1], version
 
     def view(self, offset: int, size: int, scattered: bool = False) -> Array:
         if size < MAP_FROM:
-            return np.frombuffer(os.pread(self._fd, size, offset), np.uint8, size)
+            return np.frombuffer(os.pread(self.fd, size, offset), np.uint8, size)
         lead = offset % mmap.ALLOCATIONGRANULARITY
-        window = mmap.mmap(self._fd, lead + size, access=mmap.ACCESS_READ, offset=offset - lead)
+        window = mmap.mmap(self.fd, lead + size, access=mmap.ACCESS_READ, offset=offset - lead)
         with contextlib.suppress(OSError):  # only advice
             if scattered:
                 window.madvise(mmap.MADV_RANDOM)
@@ -51,35 +58,73 @@ class LocalBytes:
         return np.frombuffer(window, np.uint8, size, lead)
 
 
-class Raw(Source):
-    def __init__(
-        self, label: str, shape: Sequence[int], dtype: DType, data: Bytes, offset: int, fortran: bool = False
-    ) -> None:
+class Scratch(LocalBytes):
+    """A nameless file in the temporary folder, for what must be unpacked before it can be read in any order."""
+
+    def __init__(self, label: str) -> None:
+        with tempfile.TemporaryFile() as file:
+            super().__init__(Version(Path(tempfile.gettempdir()), os.dup(file.fileno())))
+        self.version, self._label = None, label
+
+    def write(self, offset: int, data: Any) -> None:
+        try:
+            write_at(self.fd, offset, data)
+        except OSError as error:
+            raise InputError(
+                f"{self._label} cannot be unpacked into {tempfile.gettempdir()}: {error.strerror}. Set TMPDIR to a folder with room"
+            ) from error
+        self.size = max(self.size, offset + len(data))
+
+
+class Raw(Linear):
+    def __init__(self, label: str, shape: Sequence[int], dtype: DType, data: Bytes, offset: int) -> None:
         super().__init__(label, shape, dtype)
-        self.data, self.offset = data, offset
-        self.fortran = fortran and sum(size > 1 for size in shape) > 1
-        self.gap, self.concurrency = WINDOW if self.fortran else data.gap, data.concurrency
-        self.storage = "Fortran order" if self.fortran else "contiguous"
+        self.data, self.offset, self.gap, self.concurrency = data, offset, data.gap, data.concurrency
         if min(self.shape, default=0) < 0 or offset + self.nbytes > data.size:
             raise InputError(
                 f"{label} is damaged or cut short: its header claims the shape {list(shape)}, "
                 f"but the file holds only {format_size(max(data.size - offset, 0))} for it"
             )
 
-    def _entries(self, first: int, count: int, scattered: bool) -> Array:
+    def entries(self, first: int, count: int, access: Access) -> Array:
         size = self.dtype.itemsize
         with reading(self.label):
-            return self.data.view(self.offset + first * size, count * size, scattered).view(self.dtype)
+            return self.data.view(self.offset + first * size, count * size, access.scattered).view(self.dtype)
 
-    def read(self, start: int, stop: int) -> Array:
-        rows = stop - start
-        if not self.fortran or rows == 0:
-            return self._entries(start * self.width, rows * self.width, self.scattered).reshape(rows, *self.shape[1:])
-        # The rows are a stripe of each column. Map a few columns at a time.
-        columns, size = np.empty((self.width, rows), self.dtype), self.dtype.itemsize
-        step = math.ceil(WINDOW / (self.rows * size))
-        for first in range(0, self.width, step):
-            count = min(step, self.width - first)
-            span = self._entries(first * self.rows + start, (count - 1) * self.rows + rows, False)
-            columns[first : first + count] = np.ndarray((count, rows), self.dtype, span, 0, (self.rows * size, size))
-        return columns.reshape(*self.shape[:0:-1], rows).T
+
+class Fortran(Chunks):
+    """A tensor whose axes lie in reverse. Each slab of its last axis counts as a chunk."""
+
+    storage = "Fortran order"
+
+    def __init__(self, stored: Linear) -> None:
+        shape, size = stored.shape[::-1], stored.dtype.itemsize
+        step = min(max(WINDOW // 2 // max(stored.row_bytes, 1), 1), shape[-1])
+        strides = [math.prod(shape[:axis]) * size for axis in range(len(shape))]
+        super().__init__(stored.label, shape, stored.dtype, (*shape[:-1], step), strides)
+        self._stored, self.gap = stored, WINDOW
+
+    def addresses(self, numbers: Array, needed: int, access: Access) -> tuple[Array, object]:
+        first, stop = int(numbers[0]) * self.chunk[-1], min((int(numbers[-1]) + 1) * self.chunk[-1], self.shape[-1])
+        slabs = self._stored.read(first, stop, Access(access.threads, 2 * needed < len(numbers) * self.chunk_bytes))
+        return slabs.ctypes.data + (numbers - numbers[0]) * self.chunk_bytes, slabs
+
+    def box(self, index: tuple[slice, ...], access: Access) -> Array:
+        return (
+            self._stored.read(0, self._stored.rows, PLAIN).T[index]
+            if self.nbytes <= SMALL
+            else super().box(index, access)
+        )
+
+    def transposed(self) -> Source:
+        self._stored.files = self.files
+        return self._stored
+
+    def verify(self) -> None:
+        super().verify()
+        self._stored.verify()
+
+
+def is_transposed(shape: Sequence[int], fortran: bool) -> bool:
+    """Whether the order makes a difference."""
+    return fortran and 0 not in shape and sum(size > 1 for size in shape) > 1

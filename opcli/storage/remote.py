@@ -3,10 +3,15 @@
 The libraries' messages quote whole URLs, credentials included, so none of their text is passed on.
 """
 
+import atexit
+import contextlib
+import os
 import re
 import threading
 import time
 from collections.abc import Callable
+from email.utils import parsedate_to_datetime
+from functools import cache
 from typing import Any, TypeVar
 from urllib.parse import unquote, urlsplit
 
@@ -17,20 +22,26 @@ from opcli.host import Array
 
 T = TypeVar("T")
 TRIES, FIRST_PAUSE = 4, 0.2  # seconds, doubled each time
-TIME_OUT, LEAST_RATE = 10.0, 100_000  # a request may take these seconds, and one more for so many bytes
-PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
+TIME_OUT = 10.0  # seconds in which nothing arrives
+LONGEST_WAIT = 60.0  # seconds in all that one request waits because the server asks for it
+TRANSIENT_STATUSES = 408, 429, 500, 502, 503, 504
+S3_CAUSES = {
+    "ExpiredToken": "its credentials have expired",
+    "TokenRefreshRequired": "its credentials have expired",
+    "RequestTimeTooSkewed": "this machine's clock is wrong",
+}
 
 
 class Refusal(Exception):
     """In words that are safe to show."""
 
-    def __init__(self, reason: str, passing: bool = False) -> None:
+    def __init__(self, reason: str, transient: bool = False, wait: float = 0) -> None:
         super().__init__(reason)
-        self.passing = passing
+        self.transient, self.wait = transient, wait
 
 
-def is_url(place: str) -> bool:
-    return re.match(r"[A-Za-z][A-Za-z0-9+.-]+://", place) is not None
+def has_credentials(url: str) -> bool:
+    return "://" in url and redacted(url) != url
 
 
 def redacted(url: str) -> str:
@@ -42,42 +53,84 @@ def redacted(url: str) -> str:
     return f"{scheme}://{before_query.rpartition('@')[2]}"
 
 
+def _seconds(retry_after: str | None) -> float:
+    """That header is a number of seconds or a date."""
+    with contextlib.suppress(ValueError, TypeError):
+        return (
+            float(retry_after)
+            if str(retry_after).isdigit()
+            else parsedate_to_datetime(retry_after).timestamp() - time.time()
+        )  # type: ignore[arg-type]
+    return 0
+
+
+@cache
+def _session() -> tuple[Any, Any]:
+    """fsspec's event loop, and a session that follows the proxy variables and leaves a redirect's signature alone."""
+    import aiohttp
+    from fsspec.asyn import get_loop, sync
+
+    async def start() -> Any:
+        return aiohttp.ClientSession(trust_env=True, requote_redirect_url=False, auto_decompress=False)
+
+    session = sync(loop := get_loop(), start)
+    atexit.register(lambda: sync(loop, session.close, timeout=1))
+    return loop, session
+
+
+os.register_at_fork(after_in_child=_session.cache_clear)
+
+
 class _Http:
     """fsspec's own `cat_file` takes any reply as the range, and would download all of a file that ignores it."""
 
     def __init__(self, url: str) -> None:
-        from fsspec.implementations.http import HTTPFileSystem
+        from yarl import URL
 
-        self._system, self._url = HTTPFileSystem(encoded="%" in url), url
-        self._identity: tuple[int, str] | None = None
+        self._url, self._identity = URL(url, encoded="%" in url), tuple[int, str]((-1, ""))
 
-    async def _get(self, start: int, stop: int) -> bytes:
-        session, options = await self._system.set_session(), dict(self._system.kwargs)
-        headers = {**options.pop("headers", {}), "Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
-        async with session.get(self._system.encode_url(self._url), headers=headers, **options) as reply:
-            if reply.status == 200:
-                raise Refusal("its server ignores requests for a range of bytes")
-            if reply.status != 206:
+    def _identified(self, size: int, headers: Any) -> None:
+        identity = size, headers.get("ETag") or headers.get("Last-Modified", "")
+        self._identity = identity if self._identity[0] < 0 else self._identity
+        if identity != self._identity:
+            raise Refusal("it changed while it was read")
+
+    async def _get(self, session: Any, start: int, stop: int) -> bytes:
+        import aiohttp
+
+        headers = {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
+        patience = aiohttp.ClientTimeout(sock_connect=TIME_OUT, sock_read=TIME_OUT)
+        async with session.get(self._url, headers=headers, timeout=patience) as reply:
+            if start == 0 and (reply.status == 416 or (reply.status == 200 and reply.content_length == 0)):
+                raise Refusal("it is empty")
+            if reply.status == 200:  # a server may answer so if the range is the whole file
+                if start or (reply.content_length or self._identity[0]) != stop:
+                    raise Refusal("its server ignores requests for a range of bytes")
+                self._identified(stop, reply.headers)
+            elif reply.status == 206:
+                sent = re.fullmatch(r"bytes (\d+)-\d+/(\d+)", reply.headers.get("Content-Range", ""))
+                if not sent or int(sent[1]) != start or (reply.content_length or 0) > stop - start:
+                    raise Refusal("its server sent another range than the one asked for")
+                self._identified(int(sent[2]), reply.headers)
+            else:
                 what = "it is missing" if reply.status in (404, 410) else "its server refuses"
-                raise Refusal(f"{what} (HTTP {reply.status})", reply.status in PASSING_STATUSES)
-            sent = re.fullmatch(r"bytes (\d+)-\d+/(\d+)", reply.headers.get("Content-Range", ""))
-            if not sent or int(sent[1]) != start or (reply.content_length or 0) > stop - start:
-                raise Refusal("its server sent another range than the one asked for")
-            identity = int(sent[2]), reply.headers.get("ETag") or reply.headers.get("Last-Modified", "")
-            self._identity = self._identity or identity
-            if identity != self._identity:
-                raise Refusal("it changed while it was read")
+                what = "its credentials have expired" if b"xpired" in await reply.content.read(2048) else what
+                raise Refusal(
+                    f"{what} (HTTP {reply.status})",
+                    reply.status in TRANSIENT_STATUSES,
+                    _seconds(reply.headers.get("Retry-After")),
+                )
             return bytes(await reply.content.readexactly(stop - start))
 
-    def read(self, start: int, stop: int, timeout: float) -> bytes:
+    def read(self, start: int, stop: int) -> bytes:
         from fsspec.asyn import sync
 
-        return sync(self._system.loop, self._get, start, stop, timeout=timeout)
+        loop, session = _session()
+        return sync(loop, self._get, session, start, stop)
 
     def identify(self) -> tuple[int, str]:
         """Size and version. A presigned URL allows no HEAD, so this asks for one byte."""
-        self.read(0, 1, TIME_OUT)
-        assert self._identity
+        self.read(0, 1)
         return self._identity
 
 
@@ -87,32 +140,48 @@ class _Store:
 
         parts, options = urlsplit(url), dict[str, Any]()
         if parts.scheme in ("s3", "s3a"):
-            config = fsspec.config.conf.get("s3", {}).get("config_kwargs", {})
-            options["config_kwargs"] = {"retries": {"total_max_attempts": 1}, "max_pool_connections": 32, **config}
+            config = {
+                "retries": {"total_max_attempts": 1},
+                "max_pool_connections": 32,
+                "read_timeout": TIME_OUT,
+                "connect_timeout": TIME_OUT,
+            }
+            options["config_kwargs"] = config | fsspec.config.conf.get("s3", {}).get("config_kwargs", {})
             if parts.password:
                 options |= {"key": unquote(parts.username or ""), "secret": unquote(parts.password)}
                 url = url.replace(parts.netloc, parts.netloc.rpartition("@")[2], 1)
         self._system, self._path = fsspec.url_to_fs(url, **options)
         self._system.retries = 1
 
-    def _within(self, timeout: float) -> dict[str, float]:
-        return {"timeout": timeout} if self._system.async_impl else {}
-
-    def read(self, start: int, stop: int, timeout: float) -> bytes:
-        return self._system.cat_file(self._path, start=start, end=stop, **self._within(timeout))
+    def read(self, start: int, stop: int) -> bytes:
+        return self._system.cat_file(self._path, start=start, end=stop)
 
     def identify(self) -> tuple[int, str]:
         self._system.invalidate_cache(self._path)
-        info = self._system.info(self._path, **self._within(TIME_OUT))
-        if info["type"] != "file":
-            raise Refusal("it is a folder")
+        try:
+            info = self._system.info(self._path)
+        except OSError as error:
+            if _s3_reply(error).get("Error", {}).get("Code") in ("400", "403"):
+                self.read(0, 1)  # the reply to a HEAD has no body, and so names no cause
+            raise
+        if info["type"] != "file" or not info["size"]:
+            raise Refusal("it is empty" if info["type"] == "file" else "it is a folder")
         return int(info["size"]), str(info.get("ETag") or info.get("mtime") or "")
 
 
+def _s3_reply(error: BaseException | None) -> dict[str, Any]:
+    while error and not isinstance(getattr(error, "response", None), dict):
+        error = error.__cause__
+    return getattr(error, "response", {})
+
+
 def _as_refusal(error: Exception) -> Refusal:
-    kind = type(error).__name__
+    kind, reply = type(error).__name__, _s3_reply(error)
+    code, status = reply.get("Error", {}).get("Code"), reply.get("ResponseMetadata", {})
     if isinstance(error, Refusal):
         return error
+    if code in S3_CAUSES:
+        return Refusal(f"{S3_CAUSES[code]} ({code})")
     if isinstance(error, ImportError):
         return Refusal(
             "its protocol needs a package that is not installed. For HTTP and S3, install the extra [remote]"
@@ -121,6 +190,12 @@ def _as_refusal(error: Exception) -> Refusal:
         return Refusal("it is missing")
     if isinstance(error, PermissionError) or "Credentials" in kind:
         return Refusal(f"access is denied ({kind})")
+    if number := status.get("HTTPStatusCode"):
+        return Refusal(
+            f"its server refuses (HTTP {number})",
+            number in TRANSIENT_STATUSES,
+            _seconds(status.get("HTTPHeaders", {}).get("retry-after")),
+        )
     if isinstance(error, ValueError):
         return Refusal(f"the URL or its protocol cannot be used ({kind})")
     if isinstance(error, EOFError) or "Payload" in kind:
@@ -129,35 +204,48 @@ def _as_refusal(error: Exception) -> Refusal:
 
 
 class RemoteBytes:
-    gap, concurrency = 2048, 16
+    gap, concurrency, version = 2048, 16, None
 
     def __init__(self, url: str) -> None:
         self.label, self.fetched, self._lock = redacted(url), 0, threading.Lock()
         self.failure: InputError | None = None
         """The last one, since HDF5 may put its own words in the place of a read's."""
+        self._arrived = 0.0
         self._reader = self._retried(lambda: _Http(url) if url.lower().startswith("http") else _Store(url))
-        self.size, self.version = self._retried(self._reader.identify)
+        self.size, self.tag = self._retried(self._reader.identify)
 
     def _retried(self, call: Callable[[], T]) -> T:
-        for attempt in range(1, TRIES + 1):
+        attempts, waited = 0, 0.0
+        while True:
+            started = time.monotonic()
             try:
-                return call()
+                result = call()
+                self._arrived = time.monotonic()
+                return result
             except Exception as error:
                 refusal = _as_refusal(error)
-            if not refusal.passing or attempt == TRIES:
+            # A request that starves while others get through, or that is told to wait, has not failed.
+            is_starved = "timed out" in str(refusal) and self._arrived > started
+            waited += max(refusal.wait, 0)
+            attempts += not is_starved and refusal.wait <= 0
+            if not refusal.transient or attempts == TRIES or waited > LONGEST_WAIT:
                 break
-            time.sleep(FIRST_PAUSE * 2 ** (attempt - 1))
-        tries = f", in each of {attempt} tries" if attempt > 1 else ""
-        self.failure = InputError(f"the shard {self.label} cannot be read: {refusal}{tries}")
+            time.sleep(refusal.wait if refusal.wait > 0 else FIRST_PAUSE * 2 ** max(attempts - 1, 0))
+        why = (
+            f", and asks to wait for more than {LONGEST_WAIT:.0f} s"
+            if waited > LONGEST_WAIT
+            else f", in each of {attempts} tries" * (attempts > 1)
+        )
+        self.failure = InputError(f"the shard {self.label} cannot be read: {refusal}{why}")
         raise self.failure
 
     def check_unchanged(self) -> None:
-        if self._retried(self._reader.identify) != (self.size, self.version):
+        if self._retried(self._reader.identify) != (self.size, self.tag):
             raise InputError(f"the shard {self.label} changed while it was read")
 
     def view(self, offset: int, size: int, scattered: bool = False) -> Array:
         def read() -> bytes:
-            data = self._reader.read(offset, offset + size, TIME_OUT + size / LEAST_RATE)
+            data = self._reader.read(offset, offset + size)
             with self._lock:
                 self.fetched += len(data)
             if len(data) != size:

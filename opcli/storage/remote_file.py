@@ -12,10 +12,9 @@ from typing import Any
 import numpy as np
 
 from opcli.host import Array, threads
-from opcli.storage.remote import RemoteBytes
+from opcli.storage.raw import Bytes
 
 PAGE = 1024  # small reads are rounded to this, and kept
-LARGEST_REQUEST = 4 << 20
 
 
 _pauses: list[bool] = []  # for each one in force, whether the collector was on before it
@@ -40,7 +39,7 @@ def collector_paused() -> Iterator[None]:
 
 
 class RemoteFile(io.RawIOBase):
-    def __init__(self, data: RemoteBytes) -> None:
+    def __init__(self, data: Bytes) -> None:
         self.data, self._position = data, 0
         self._pages: dict[int, bytes] = {}
         self._starts: list[int] = []
@@ -86,22 +85,21 @@ class RemoteFile(io.RawIOBase):
         finally:
             self._decoy = None
 
-    @contextmanager
-    def prefetched(self, ranges: list[tuple[int, int]]) -> Iterator[None]:
-        """Fetch these (offset, size) at once, merged where they are close, for the reads that follow one by one."""
+    def fetch(self, places: list[tuple[int, int]], largest: int) -> list[Array]:
+        """Fetch these (offset, size) at once, merged where they are close. Until `forget`, h5py too reads them from here."""
         merged: list[list[int]] = []
-        for offset, size in sorted(ranges):
-            if merged and offset - merged[-1][1] <= self.data.gap and offset + size - merged[-1][0] <= LARGEST_REQUEST:
+        for offset, size in sorted(places):
+            if merged and offset - merged[-1][1] <= self.data.gap and offset + size - merged[-1][0] <= largest:
                 merged[-1][1] = offset + size
             else:
                 merged.append([offset, offset + size])
 
-        def fetch(span: list[int]) -> None:
+        def fetch_one(span: list[int]) -> None:
             self._ready[span[0]] = self.data.view(span[0], span[1] - span[0])
 
-        try:
-            threads.each(merged, fetch, self.data.concurrency)
-            self._starts = sorted(self._ready)
-            yield
-        finally:
-            self._starts, self._ready = [], {}
+        threads.each(merged, fetch_one, self.data.concurrency)
+        self._starts = sorted(self._ready)
+        return [np.frombuffer(self._bytes(*place), np.uint8) for place in places]
+
+    def forget(self) -> None:
+        self._starts, self._ready = [], {}

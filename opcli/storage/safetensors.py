@@ -1,49 +1,57 @@
-"""safetensors, through its own library. Its metadata are the attributes."""
+"""safetensors: the length of a JSON header, that header, and the tensors one after another. They are mapped."""
 
+import json
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes
-import numpy as np
-from safetensors import safe_open
+from opcli.errors import InputError, NotNumbers
+from opcli.host import named_dtype
+from opcli.storage.raw import Bytes, Raw
+from opcli.storage.source import Container, Source, reading
+from opcli.storage.versions import Version
 
-from opcli.errors import InputError
-from opcli.host import Array
-from opcli.storage.source import Container, Source, reading, require_scalar
-
-TYPES: dict[str, Any] = {
-    "BOOL": np.bool_,
-    "BF16": ml_dtypes.bfloat16,
-    **{f"{kind}{bits}": f"{kind.lower()}{bits // 8}" for kind in "IU" for bits in (8, 16, 32, 64)},
-    **{f"F{bits}": f"f{bits // 8}" for bits in (16, 32, 64)},
+TYPES = {
+    "BOOL": "?",
+    "BF16": "bfloat16",
+    **{f"{kind}{bits}": f"<{kind.lower()}{bits // 8}" for kind in "IU" for bits in (8, 16, 32, 64)},
+    **{f"F{bits}": f"<f{bits // 8}" for bits in (16, 32, 64)},
 }
+LONGEST_HEADER = 100_000_000  # bytes, as the format has it
 
 
-class Member(Source):
-    gap = 1 << 20
+def read_json(path: Path) -> tuple[Version, dict[str, Any]] | None:
+    """A model's config or index, if the file is there."""
+    if not path.is_file():
+        return None
+    with reading(str(path)):
+        return Version(path), dict(json.loads(path.read_bytes()))
 
-    def __init__(self, label: str, path: Path, name: str, header: Any) -> None:
-        if header.get_dtype() not in TYPES:
-            raise InputError(f"{label} holds {header.get_dtype()}, which is not read. Save it as float32 or bfloat16")
-        super().__init__(label, header.get_shape(), np.dtype(TYPES[header.get_dtype()]))
-        self._path, self._name = path, name
 
-    def read(self, start: int, stop: int) -> Array:
-        if start == stop or self.nbytes == 0:
-            return np.empty((stop - start, *self.shape[1:]), self.dtype)
-        # The library maps the whole file. Opening it for each read keeps the pages from piling up.
-        with reading(self.label), safe_open(self._path, "numpy") as file:
-            return file.get_slice(self._name)[start:stop] if self.shape else file.get_tensor(self._name).reshape(1)
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(found := dict(pairs)) < len(pairs):
+        raise ValueError("its header gives a name twice")
+    return found
 
 
 class Safetensors(Container):
-    def __init__(self, path: Path, label: str) -> None:
-        super().__init__(label, path)
-        self._path, self._file = path, safe_open(path, "numpy")
-        self._metadata = self._file.metadata() or {}
+    """Its metadata are the attributes."""
+
+    def __init__(self, data: Bytes, label: str) -> None:
+        super().__init__(label, data.version)
+        self._data, self._start = data, 8 + int.from_bytes(data.view(0, 8).tobytes(), "little")
+        if self._start > min(data.size, LONGEST_HEADER):
+            raise ValueError("it ends inside its header")
+        self._header = json.loads(data.view(8, self._start - 8).tobytes(), object_pairs_hook=_without_repeats)
+        self._metadata, reached = dict(self._header.pop("__metadata__", None) or {}), 0
+        for begin, end in sorted(entry["data_offsets"] for entry in self._header.values()):
+            if begin != reached or end < begin:
+                raise ValueError("its tensors overlap, or leave a gap")
+            reached = end
+        if self._start + reached != data.size:
+            raise ValueError(f"its header describes {self._start + reached:,} bytes, and it has {data.size:,}")
 
     def names(self) -> list[str]:
-        return list(self._file.keys())
+        return sorted(self._header)
 
     def attributes(self) -> list[str]:
         return list(self._metadata)
@@ -51,9 +59,20 @@ class Safetensors(Container):
     def attribute(self, name: str) -> Any:
         return self._metadata[name]
 
-    def _open(self, name: str) -> Source:
-        return Member(self.label_of(name), self._path, name, self._file.get_slice(name))
+    def config(self) -> tuple[Version, dict[str, Any]] | None:
+        return self.version and read_json(self.version.path.with_name("config.json"))
 
-    def _value(self, name: str) -> Any:
-        require_scalar(self.label_of(name), self.tensor(name).shape)
-        return self.tensor(name).whole()
+    def _open(self, name: str) -> Source:
+        label, entry = self.label_of(name), self._header[name]
+        if entry["dtype"] not in TYPES:
+            raise NotNumbers(
+                f"{label} holds {entry['dtype']}, which opcli does not read. Save it as float32 or bfloat16"
+            )
+        begin, end = entry["data_offsets"]
+        source = Raw(label, entry["shape"], named_dtype(TYPES[entry["dtype"]]), self._data, self._start + begin)
+        if source.nbytes != end - begin:
+            raise InputError(f"{label} is damaged: {end - begin:,} bytes do not have the shape {entry['shape']}")
+        return source
+
+
+open_file = Safetensors

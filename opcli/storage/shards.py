@@ -2,30 +2,33 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from itertools import accumulate
 from pathlib import Path
+from typing import NamedTuple
+from urllib.parse import unquote, urlsplit
 
 import numpy as np
 
 from opcli.errors import InputError
 from opcli.host import Array
-from opcli.storage import npy, paddle
-from opcli.storage.files import Files, is_hdf5, parse
-from opcli.storage.remote import RemoteBytes, is_url, redacted
-from opcli.storage.remote_file import RemoteFile, collector_paused
-from opcli.storage.source import Container, Source, reading
+from opcli.storage.files import FORMATS, Files, format_of, is_url, open_as
+from opcli.storage.remote import RemoteBytes, redacted
+from opcli.storage.remote_file import collector_paused
+from opcli.storage.source import PLAIN, Access, Container, Source, reading
+
+LOCAL_SCHEMES = "file", "local"
 
 
-@dataclass
-class Shard:
+class Shard(NamedTuple):
     place: str
     """As it may be shown and recorded."""
     container: Container
     name: str
     source: Source
-    remote: RemoteBytes | None
+
+    def fetching(self) -> AbstractContextManager[None]:
+        return _fetching(self.container.remote)
 
 
 @contextmanager
@@ -44,41 +47,35 @@ def _fetching(remote: RemoteBytes | None) -> Iterator[None]:
 
 def _open_url(url: str) -> Container:
     data = RemoteBytes(url)
-    file, label = RemoteFile(data), data.label
-    with _fetching(data), reading(label):
-        head = file.read(32)
-        if head.startswith(b"\x93NUMPY"):
-            container = npy.open_npy(file, data, label, Path(label).stem)
-        elif not head.startswith(b"PK") and is_hdf5(file):
-            from opcli.storage import hdf5
-
-            container = hdf5.open_remote(file, label)
-        elif paddle.looks_like(head):
-            container = paddle.open_variable(data, label, Path(label).stem)
-        else:
+    with _fetching(data), reading(data.label):
+        if not (found := format_of(data, f"the shard {data.label}")).remote:
             raise InputError(
-                f"the shard {label} is not HDF5, .npy or a Paddle variable, the formats whose rows can be fetched "
-                "alone. (An NPZ's checksum covers a whole member.)"
+                f"the shard {data.label} is {found.name}, whose checksums or compression cover more than a row. Rows can be "
+                f"fetched alone from {', '.join(each.name for each in FORMATS if each.remote)}"
             )
+        container = open_as(found, data, data.label)
     container.remote = data
     return container
 
 
 def open_shard(place: str, table: str, files: Files) -> Shard:
+    if is_url(place) and place.partition(":")[0].lower() in LOCAL_SCHEMES:  # a file is a file, however it is named
+        path = place.partition("://")[2].removeprefix("localhost" * (urlsplit(place).netloc == "localhost"))
+        place = path if files.parse(path).path.exists() else unquote(path)
     if is_url(place):
-        container, shown = files.remote(place, _open_url), redacted(place)
+        root, shown = files.remote(place, _open_url), redacted(place)
     else:
-        location = parse(place)
-        container, shown = files.container(location), str(replace(location, path=Path(os.path.abspath(location.path))))
-    remote = container.remote
-    with _fetching(remote):
-        found = (container, container.names()[0]) if container.single else container.locate(table)
+        location = files.parse(place)
+        root, shown = files.container(location), str(location._replace(path=Path(os.path.abspath(location.path))))
+    with _fetching(root.remote):
+        found = (root, root.names()[0]) if root.single else root.locate(table)
         if not found:
             raise InputError(
-                f"the shard {container.label} has no dataset {table}. It holds {', '.join(container.names()[:20])}: "
+                f"the shard {root.label} has no dataset {table}. It holds {', '.join(root.names()[:20])}: "
                 "name one with --table-names"
             )
-        return Shard(shown, *found, found[0].tensor(found[1]), remote)
+        found[0].remote = root.remote
+        return Shard(shown, *found, found[0].tensor(found[1]))
 
 
 class Sharded(Source):
@@ -92,35 +89,40 @@ class Sharded(Source):
                     f"{shard.source.label} has the shape {list(shard.source.shape)}, and {first.label} "
                     f"{list(first.shape)}: the shards of {name} must have rows of one width"
                 )
-        types = {shard.source.dtype.newbyteorder("=") for shard in shards}
+        types = {np.dtype(shard.source.dtype.type) for shard in shards}
+        if len(types) > 1 and np.dtype(np.uint16) in types:
+            raise InputError(
+                f"some shards of {name} are uint16, which may stand for bfloat16, and some are not. Save them in one type"
+            )
         narrow = all(dtype.kind not in "biu" and dtype.itemsize <= 4 for dtype in types)
         dtype = types.pop() if len(types) == 1 else np.dtype("f4" if narrow else "f8")
         self.shards, self.starts = shards, list(accumulate((shard.source.rows for shard in shards), initial=0))
         super().__init__(
             f"{name} in {len(shards)} shard{'s' * (len(shards) > 1)}", (self.starts[-1], *first.shape[1:]), dtype
         )
-        self.files = {path for shard in shards for path in shard.source.files}
+        self.files = {version for shard in shards for version in shard.source.files}
+        self._remotes: list[RemoteBytes] = [shard.container.remote for shard in shards if shard.container.remote]
 
-    def take(self, rows: Array) -> Array:
+    def take(self, rows: Array, access: Access = PLAIN) -> Array:
         taken, cuts = np.empty((len(rows), *self.shape[1:]), self.dtype), np.searchsorted(rows, self.starts)
         for shard, start, begin, end in zip(self.shards, self.starts, cuts, cuts[1:], strict=False):
             if end > begin:
-                shard.source.threads, shard.source.scattered = self.threads, self.scattered
-                with _fetching(shard.remote):
-                    taken[begin:end] = shard.source.take(rows[begin:end] - start)
+                with shard.fetching():
+                    taken[begin:end] = shard.source.take(rows[begin:end] - start, access)
                 shard.source.verify()
-                if shard.remote:
-                    shard.remote.check_unchanged()
+                if shard.container.remote:
+                    shard.container.remote.check_unchanged()
         return taken
 
-    def read(self, start: int, stop: int) -> Array:
-        return self.take(np.arange(start, stop))
+    def read(self, start: int, stop: int, access: Access = PLAIN) -> Array:
+        return self.take(np.arange(start, stop), access)
 
     def fetched(self) -> int:
         total = 0
-        for remote in filter(None, (shard.remote for shard in self.shards)):
+        for remote in self._remotes:
             total, remote.fetched = total + remote.fetched, 0
         return total
 
-    def version(self) -> str:
-        return repr([(shard.remote.size, shard.remote.version) for shard in self.shards if shard.remote])
+    def remote_version(self) -> str:
+        """A server that names no version may have another at any time, so no run is like an earlier one."""
+        return repr([(remote.size, remote.tag or os.urandom(16)) for remote in self._remotes])

@@ -3,8 +3,7 @@
 import math
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,20 +13,30 @@ PAGE = 4096
 LEAST_HOLE = 4  # pages; skipping fewer costs more in calls than it saves
 
 
-@dataclass(frozen=True)
-class Layout:
+TOTALS = CHECKSUM, COUNTED_ROWS = "opcli_checksum", "opcli_rows"
+"""The attributes of an output that are known only at its end."""
+
+
+def word_sum(values: Array) -> int:
+    """Of the 32-bit words. It does not depend on the blocks, and any part that is lost, and so reads as 0, lowers it."""
+    return int(values.reshape(-1).view(np.uint32).sum(dtype=np.uint64)) if values.nbytes % 4 == 0 else 0
+
+
+class Layout(NamedTuple):
     shape: Shape
     dtype: DType
     zeroed: bool = False
     """Mostly zeros: what is not written is 0."""
+    axes: int = 1
+    """The leading axes that together count its rows."""
 
     @property
     def rows(self) -> int:
-        return self.shape[0] if self.shape else 1
+        return math.prod(self.shape[: self.axes])
 
     @property
     def width(self) -> int:
-        return math.prod(self.shape[1:])
+        return math.prod(self.shape[self.axes :])
 
     @property
     def nbytes(self) -> int:
@@ -42,6 +51,10 @@ class Sink:
 
     def __init__(self, layouts: Mapping[str, Layout]) -> None:
         self.layouts = layouts
+        self.totals = dict.fromkeys(TOTALS, 0)
+
+    def count(self, rows: Array) -> None:
+        self.totals[CHECKSUM] = (self.totals[CHECKSUM] + word_sum(rows)) % 2**63
 
     def view(self, name: str, start: int, stop: int) -> Any:
         """The rows' final place, if a kernel can write there, in which case they need no `write`."""
@@ -78,6 +91,7 @@ class RawSink(Sink):
         offset = self._offsets[name] + start * layout.width * layout.dtype.itemsize
         for begin, end in _filled(data, offset) if layout.zeroed else [(0, len(data))]:
             write_at(self._fd, offset + begin, data[begin:end])
+            self.count(data[begin:end])
 
 
 def _filled(data: Array, offset: int) -> list[tuple[int, int]]:

@@ -1,16 +1,17 @@
 """The reading interface: a container of named tensors, each of which is read by ranges of rows."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import pairwise
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from opcli.errors import InputError, NotNumbers
-from opcli.host import Array, DType, Shape, memory, threads
+from opcli.host import Array, DType, Shape, memory, named_dtype, threads
+from opcli.storage.spelling import level_of, normal, sparse_names
+from opcli.storage.versions import Version
 
 WINDOW = 16 << 20  # bytes that a reader handles at a time on its own account
 RAGGED = (
@@ -23,6 +24,10 @@ def check_type(label: str, dtype: DType) -> None:
     name = dtype.type.__name__
     if (dtype.kind in "biuf" and dtype.itemsize <= 8 and "float8" not in name) or name == "bfloat16":
         return
+    if dtype.kind == "f":
+        raise NotNumbers(
+            f"{label} holds floats of {8 * dtype.itemsize} bits, which opcli does not read. Save it as float64 or float32"
+        )
     if dtype.kind == "O":
         raise NotNumbers(f"{label} {RAGGED}")
     if dtype.names:
@@ -50,6 +55,24 @@ def reading(label: str) -> Iterator[None]:
         raise InputError(f"{label} is damaged or cut short: {error or type(error).__name__}") from error
 
 
+class Access(NamedTuple):
+    """How the caller wants a read to be done."""
+
+    threads: int = 1
+    scattered: bool = False
+    """Only a few of the pages will be touched."""
+
+
+PLAIN = Access()
+
+
+class SparseRows(NamedTuple):
+    """What makes a tensor row-sparse: the row that each of its rows stands for, in a tensor of this height."""
+
+    rows: "Source"
+    height: int | None
+
+
 class Source:
     """A tensor somewhere. A scalar counts as one row."""
 
@@ -58,11 +81,9 @@ class Source:
     concurrency = 1
     """Reads that may run at once."""
     in_memory = False
-    on_device: Any = None
-    """The tensor as a matrix on the GPU, if that is where it lives."""
     remote = False
-    unwritten = 0
-    """Bytes that the file declares but does not store."""
+    is_direct = True
+    """A read gives the bytes where they lie, and makes no copy."""
     storage = "contiguous"
 
     def __init__(self, label: str, shape: Sequence[int], dtype: DType) -> None:
@@ -74,29 +95,45 @@ class Source:
         self.nbytes = self.rows * self.row_bytes
         self.lod: list[Source] = []
         """Offsets that are stored with the tensor itself."""
-        self.files: set[Path] = set()
-        self.converted: dict[DType, Array] = {}
-        """The whole tensor, kept so that a batch loads it once."""
-        self.threads = 1
-        """For inflating."""
-        self.scattered = False
-        """Only a few of its pages will be touched."""
+        self.sparse: SparseRows | None = None
+        self.files: set[Version] = set()
 
-    def read(self, start: int, stop: int) -> Array:
+    def read(self, start: int, stop: int, access: Access = PLAIN) -> Array:
         """Rows, in any order of memory and of bytes. Rising ranges that overlap by at most a row are cheapest."""
         raise NotImplementedError
 
+    def box(self, index: tuple[slice, ...], access: Access) -> Array:
+        """Ranges of the first axes. A source that can read less than whole rows overrides it."""
+        return self.read(index[0].start, index[0].stop, access)[(slice(None), *index[1:])]
+
+    def merged(self, axes: int) -> "Source":
+        """With its first `axes` axes as one."""
+        return self if axes <= 1 else Merged(self, axes)
+
+    def transposed(self) -> "Source | None":
+        """With its axes in reverse, if that is the order in which it lies."""
+        return None
+
+    def ragged(self) -> "Source":
+        """With a LoD, if it was stored as lists that all have one length."""
+        return self
+
+    def unwritten(self) -> int:
+        """Bytes that the file declares but does not store."""
+        return 0
+
     def whole(self) -> Array:
         memory.require(self.nbytes, self.label)
-        return self.read(0, self.rows).reshape(self.shape)
+        return np.asarray(self.read(0, self.rows)).reshape(self.shape)
 
-    def windows(self, size: int = WINDOW) -> Iterator[tuple[int, Array]]:
-        """(first row, matrix) over the whole tensor."""
-        memory.require(self.row_bytes, f"one row of {self.label}")
-        step = max(size // max(self.row_bytes, 1), 1)
-        for start in range(0, self.rows if self.width else 0, step):
-            yield start, self.read(start, min(start + step, self.rows)).reshape(-1, self.width)
-        self.verify()
+    def windows(self, size: int = WINDOW, access: Access = PLAIN) -> Iterator[tuple[int, Array]]:
+        """(first entry, entries) over the whole tensor, in C order."""
+        axes = next(axes for axes in range(1, 65) if math.prod(self.shape[axes:]) * self.dtype.itemsize <= max(size, 8))
+        flat = self.merged(axes)
+        step = max(size // max(flat.row_bytes, 1), 1)
+        for start in range(0, flat.rows if flat.width else 0, step):
+            yield start * flat.width, flat.read(start, min(start + step, flat.rows), access).reshape(-1)
+        flat.verify()
 
     def runs(self, rows: Array) -> list[tuple[int, int]]:
         """Cut ascending `rows` into runs that are each worth one read."""
@@ -104,41 +141,155 @@ class Source:
         apart = ((np.diff(rows) - 1) * self.row_bytes > self.gap) | (np.diff(window) > 0)
         return list(pairwise([0, *(np.flatnonzero(apart) + 1).tolist(), len(rows)])) if len(rows) else []
 
-    def take(self, rows: Array) -> Array:
+    def take(self, rows: Array, access: Access = PLAIN) -> Array:
         """The ascending `rows`, reading little besides."""
         taken = np.empty((len(rows), *self.shape[1:]), self.dtype)
 
         def fetch(run: tuple[int, int]) -> None:
             wanted = rows[slice(*run)]
-            taken[slice(*run)] = self.read(int(wanted[0]), int(wanted[-1]) + 1)[wanted - wanted[0]]
+            taken[slice(*run)] = self.read(int(wanted[0]), int(wanted[-1]) + 1, access)[wanted - wanted[0]]
 
         threads.each(self.runs(rows), fetch, self.concurrency)
         return taken
 
     def verify(self) -> None:
-        """Finish the checksum of what has been read, where the format has one."""
+        """Refuse what has been read if its file has changed, or if it fails the format's checksum."""
+        for version in self.files:
+            version.check()
 
     def fetched(self) -> int:
         """Bytes that have come over a network for it, since the last call."""
         return 0
 
-    def version(self) -> str:
+    def remote_version(self) -> str:
         """What tells a changed remote tensor from the one before."""
         return ""
 
 
+class Linear(Source):
+    """A source whose entries lie in C order, so that any shape of as many entries reads alike."""
+
+    def entries(self, first: int, count: int, access: Access) -> Array:
+        raise NotImplementedError
+
+    def read(self, start: int, stop: int, access: Access = PLAIN) -> Array:
+        return self.entries(start * self.width, (stop - start) * self.width, access).reshape(
+            stop - start, *self.shape[1:]
+        )
+
+    def merged(self, axes: int) -> Source:
+        return self if axes <= 1 else Reshaped(self, axes)
+
+
+class View(Source):
+    """Another source, seen in another shape or type."""
+
+    def __init__(self, inner: Source, shape: Sequence[int], dtype: DType) -> None:
+        super().__init__(inner.label, shape, dtype)
+        self.inner, self.files, self.lod, self.sparse = inner, inner.files, inner.lod, inner.sparse
+        self.gap, self.concurrency, self.storage = inner.gap, inner.concurrency, inner.storage
+        self.in_memory, self.remote, self.is_direct = inner.in_memory, inner.remote, inner.is_direct
+
+    def unwritten(self) -> int:
+        return self.inner.unwritten()
+
+    def verify(self) -> None:
+        self.inner.verify()
+
+    def fetched(self) -> int:
+        return self.inner.fetched()
+
+    def remote_version(self) -> str:
+        return self.inner.remote_version()
+
+
+def _merged_shape(shape: Shape, axes: int) -> Shape:
+    return math.prod(shape[:axes]), *shape[axes:]
+
+
+class Reshaped(View, Linear):
+    inner: Linear
+
+    def __init__(self, inner: Linear, axes: int) -> None:
+        super().__init__(inner, _merged_shape(inner.shape, axes), inner.dtype)
+
+    def entries(self, first: int, count: int, access: Access) -> Array:
+        return self.inner.entries(first, count, access)
+
+
+def boxes(shape: Shape, start: int, stop: int) -> Iterator[tuple[slice, ...]]:
+    """The few boxes that together hold a range of the entries of `shape`, in order."""
+    inner = math.prod(shape[1:])
+    while start < stop:
+        first, within = divmod(start, inner)
+        if within == 0 and stop - start >= inner:
+            yield (slice(first, stop // inner),)
+            start = stop - stop % inner
+        else:
+            end = min(stop - first * inner, inner)
+            yield from ((slice(first, first + 1), *box) for box in boxes(shape[1:], within, end))
+            start = first * inner + end
+
+
+class Merged(View):
+    def __init__(self, inner: Source, axes: int) -> None:
+        super().__init__(inner, _merged_shape(inner.shape, axes), inner.dtype)
+        self._axes, self.is_direct = axes, False
+
+    def read(self, start: int, stop: int, access: Access = PLAIN) -> Array:
+        parts = [self.inner.box(box, access) for box in boxes(self.inner.shape[: self._axes], start, stop)]
+        parts = [part.reshape(_merged_shape(part.shape, self._axes)) for part in parts]
+        return parts[0] if len(parts) == 1 else np.concatenate([np.empty((0, *self.shape[1:]), self.dtype), *parts])
+
+
+class Decoded(View):
+    """Each entry of another source, passed through a function."""
+
+    def __init__(self, inner: Source, dtype: DType, decode: Callable[[Array], Array]) -> None:
+        super().__init__(inner, inner.shape, dtype)
+        self._decode = decode
+        self.is_direct = inner.is_direct and dtype.itemsize == inner.dtype.itemsize
+
+    def read(self, start: int, stop: int, access: Access = PLAIN) -> Array:
+        return self._decode(self.inner.read(start, stop, access))
+
+    def take(self, rows: Array, access: Access = PLAIN) -> Array:
+        return self._decode(self.inner.take(rows, access))
+
+    def merged(self, axes: int) -> Source:
+        return self if axes <= 1 else Decoded(self.inner.merged(axes), self.dtype, self._decode)
+
+    def ragged(self) -> Source:
+        return Decoded(self.inner.ragged(), self.dtype, self._decode)
+
+
+def as_bfloat16(source: Source) -> Source:
+    """Entries of 16 bits, as the bfloat16 that they are."""
+    dtype = named_dtype("bfloat16")
+    return Decoded(source, dtype, lambda bits: (bits if bits.dtype.isnative else bits.astype("=u2")).view(dtype))
+
+
 class ArraySource(Source):
+    """An array of the host, or one of a GPU."""
+
     in_memory = True
 
-    def __init__(self, label: str, array: Array) -> None:
+    def __init__(self, label: str, array: Any) -> None:
         super().__init__(label, array.shape, array.dtype)
-        self.array = array.reshape(array.shape or 1)
+        self.array = array if array.shape else array.reshape(1)
 
-    def read(self, start: int, stop: int) -> Array:
+    def read(self, start: int, stop: int, access: Access = PLAIN) -> Array:
         return self.array[start:stop]
 
-    def take(self, rows: Array) -> Array:
-        return self.array.take(rows, 0)
+    def merged(self, axes: int) -> Source:
+        if axes <= 1 or (isinstance(self.array, np.ndarray) and not self.array.flags.c_contiguous):
+            return super().merged(axes)
+        flat = ArraySource(self.label, self.array.reshape(_merged_shape(self.shape, axes)))
+        flat.files = self.files
+        return flat
+
+    def take(self, rows: Array, access: Access = PLAIN) -> Array:
+        return np.asarray(self.array).take(rows, 0)
 
 
 class Container:
@@ -148,11 +299,12 @@ class Container:
     remote: Any = None
     """Its `RemoteBytes`, if it is at a URL."""
     single = False
-    """It is a one-tensor file."""
+    """It is one tensor, its first member, whose name need not be the one that is looked for."""
 
-    def __init__(self, label: str, path: Path | None = None) -> None:
-        self.label, self.path = label, path
+    def __init__(self, label: str, version: Version | None = None) -> None:
+        self.label, self.version = label, version
         self._sources: dict[str, Source] = {}
+        self._spellings: dict[str, list[str]] | None = None
 
     def names(self) -> list[str]:
         """Of its members, groups included."""
@@ -163,7 +315,8 @@ class Container:
 
     def _value(self, name: str) -> Any:
         """A small member of any type, text included."""
-        raise NotImplementedError
+        require_scalar(self.label_of(name), self.tensor(name).shape)
+        return self.tensor(name).whole()
 
     def attributes(self) -> list[str]:
         """The names of the attributes that are kept apart from the members."""
@@ -176,11 +329,27 @@ class Container:
         return False
 
     def group(self, name: str) -> "Container":
-        raise InputError(f"{self.label} has no group {name!r}: only HDF5 files have groups")
+        raise InputError(f"{self.label} has no tensor {name!r}. It holds {', '.join(self.names()[:20]) or 'nothing'}")
 
     def locate(self, name: str) -> "tuple[Container, str] | None":
         """The container that holds the member or path `name`, and its name there."""
         return (self, name) if name in self.names() else None
+
+    def config(self) -> "tuple[Version, dict[str, Any]] | None":
+        """The config.json of the model whose weights it holds."""
+        return None
+
+    def is_ordered(self) -> bool:
+        """Whether `names` gives the members in the order of their creation."""
+        return False
+
+    def is_sparse_matrix(self, name: str) -> bool:
+        """Whether a group is one matrix in a compressed sparse form."""
+        return False
+
+    def only(self, name: str) -> "Container":
+        """What `FILE:tensor` means: that tensor alone, with the members that complete it."""
+        return Selected(self, name)
 
     def identity(self) -> int:
         """Equal for two names of one group."""
@@ -193,6 +362,14 @@ class Container:
     def close(self) -> None:
         self.release()
 
+    def spellings(self) -> dict[str, list[str]]:
+        """The members by their normal names."""
+        if self._spellings is None:
+            self._spellings = {}
+            for name in self.names():
+                self._spellings.setdefault(normal(name), []).append(name)
+        return self._spellings
+
     def tensors(self) -> list[str]:
         return [name for name in self.names() if not self.is_group(name)]
 
@@ -203,7 +380,7 @@ class Container:
         if name not in self._sources:
             with reading(self.label_of(name)):
                 self._sources[name] = self._open(name)
-            self._sources[name].files.update([self.path] if self.path else [])
+            self._sources[name].files.update([self.version] if self.version else [])
         return self._sources[name]
 
     def value(self, name: str) -> Any:
@@ -229,8 +406,8 @@ class OneTensor(Container):
 
     single = True
 
-    def __init__(self, label: str, name: str, source: Source) -> None:
-        super().__init__(label)
+    def __init__(self, label: str, version: Version | None, name: str, source: Source) -> None:
+        super().__init__(label, version)
         self._name, self._source = name, source
 
     def names(self) -> list[str]:
@@ -239,6 +416,22 @@ class OneTensor(Container):
     def _open(self, name: str) -> Source:
         return self._source
 
-    def _value(self, name: str) -> Any:
-        require_scalar(self.label, self._source.shape)
-        return self._source.whole()
+
+class Selected(Container):
+    """One tensor of a container, with its LoD, or with its rows and height."""
+
+    single = True
+
+    def __init__(self, holder: Container, name: str) -> None:
+        super().__init__(f"{holder.label}{'/' if holder.parent else ':'}{name}", holder.version)
+        self.parent, self._holder, parts = holder, holder, set(map(normal, sparse_names(name)))
+        self._names = [
+            name,
+            *(other for other in holder.tensors() if normal(other) in parts or level_of(other, name, False)),
+        ]
+
+    def names(self) -> list[str]:
+        return self._names
+
+    def _open(self, name: str) -> Source:
+        return self._holder.tensor(name)

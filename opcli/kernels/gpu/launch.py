@@ -1,167 +1,173 @@
-"""Launches kernels and copies, on one of two streams, and times them with events."""
+"""Queues kernels on one stream of a card. Only `wait` makes the host wait."""
 
-import math
-import sys
-import warnings
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
-from numba import cuda
 
-from opcli.host import Array, Shape
-from opcli.host.clock import Clock
-from opcli.kernels.gpu import BLOCK, SIMULATED, kernel
+from opcli.host import Shape
+from opcli.kernels import Fault
+from opcli.kernels.gpu.card import PINNED, Allocation, Card, DeviceArray
+from opcli.kernels.gpu.driver import Product, Variant
+from opcli.kernels.launch import Launcher
+from opcli.kernels.signature import Kernel, describe
+from opcli.kernels.tables import RowSums
 
-BLOCKS_PER_MULTIPROCESSOR = 32
-SIMULATED_GRID = 3
+VECTOR = 16  # bytes
 
-if SIMULATED:
-    sys.setswitchinterval(1e-4)  # its barriers poll while they hold the GIL
-    warnings.filterwarnings("ignore", category=RuntimeWarning, module="opcli")  # a GPU makes NaN silently
-    warnings.filterwarnings("ignore", message="Simulator timings are bogus")
-warnings.filterwarnings("ignore", message=".*Grid size .* will likely result in GPU under-utilization")
-
-_compiled: set[tuple[Any, ...]] = set()
+_kept = threading.local()
 
 
-@kernel
-def fill(flat: Array, value: Any) -> None:
-    for at in range(cuda.grid(1), len(flat), cuda.gridsize(1)):
-        flat[at] = value
+def _flatten(args: tuple[Any, ...], values: list[Any], kinds: list[Any]) -> None:
+    """Append the kernel's parameters, and enough of their types to tell its specialisations apart."""
+    for arg in args:
+        kind = type(arg)
+        if kind is DeviceArray:
+            shape = arg.shape
+            values += (arg.address, shape[0], shape[1]) if len(shape) == 2 else (arg.address, shape[0], 1)
+            kinds += arg.dtype.num, len(shape)
+        elif arg is None:
+            values += 0, 0, 0
+            kinds.append(None)
+        elif issubclass(kind, tuple):
+            _flatten(arg, values, kinds)
+        elif kind in (int, float, bool):
+            values.append(arg)
+            kinds.append(kind)
+        else:
+            raise TypeError(f"a GPU kernel cannot take {arg!r}")
 
 
-def is_on_device(array: Any) -> bool:
-    return getattr(array, "__cuda_ndarray__", False)
+class FaultCell:
+    """Host memory in which a kernel notes a bad item, so that a good run copies nothing back."""
+
+    def __init__(self, card: Card) -> None:
+        self.memory = Allocation(card, 8, PINNED)
+        self.value = self.memory.on_host((1,), np.int64)
+        self.value[0] = -1
+
+    def check(self) -> None:
+        """Once the kernels are done."""
+        if (item := int(self.value[0])) >= 0:
+            self.value[0] = -1
+            raise Fault(item)
 
 
-def flat(array: Any) -> Any:
-    return array.reshape(array.size) if array.size else cuda.device_array(0, array.dtype)
+class Stream(Launcher):
+    """It is used inside `with card.driver`."""
 
+    module, panel_bytes = "cuda", 256 << 20
+    array_type = DeviceArray
 
-def shaped(buffer: Any, shape: Shape) -> Any:
-    """The start of a flat device array, in this shape."""
-    size = math.prod(shape)
-    return buffer[:size].reshape(shape) if size else cuda.device_array(shape, buffer.dtype)
-
-
-def upload(array: Array) -> Any:
-    """Copied flat, since Numba would take over the zero strides that NumPy gives to axes of size 1."""
-    buffer = cuda.device_array(array.size, array.dtype)
-    if array.size:
-        buffer.copy_to_device(np.ascontiguousarray(array).reshape(-1))
-    return shaped(buffer, array.shape)
-
-
-def download(array: Any) -> Array:
-    host = np.empty(tuple(array.shape), array.dtype)
-    if array.size:
-        flat(array).copy_to_host(host.reshape(-1))
-        cuda.synchronize()  # an array that is bound to a stream copies without waiting
-    return host
-
-
-class Buffers:
-    """Flat arrays by name, kept from block to block, since allocating one makes the GPU wait."""
-
-    def __init__(self, allocate: Any) -> None:
-        self._allocate, self._arrays = allocate, dict[tuple[str, Any], Any]()
-
-    def get(self, name: str, size: int, dtype: Any) -> Any:
-        key = name, np.dtype(dtype)
-        if key not in self._arrays or len(self._arrays[key]) < size:
-            grown = key in self._arrays and self._arrays.pop(key) is not None
-            self._arrays[key] = self._allocate(max(size + grown * size // 4, 1), np.dtype(dtype))
-        return self._arrays[key][: max(size, 1)]
-
-
-class Lane:
-    """A stream, with the buffers of the block that is in flight on it."""
-
-    def __init__(self) -> None:
-        self.stream = cuda.stream()
-        self.pinned, self.memory = Buffers(cuda.pinned_array), Buffers(cuda.device_array)
-        self.fault = cuda.device_array(1, np.int64)
-        self.spans: list[tuple[str, Any, Any]] = []
-
-
-class Streams:
-    """What an operator's CUDA pass is given. All its calls go to the current lane, in order."""
-
-    def __init__(self, clock: Clock) -> None:
-        self.clock, self.lanes = clock, (Lane(), Lane())
-        self.lane = self.lanes[0]
-        self.seconds = {"kernel": 0.0, "transfer": 0.0}
-        self._scratch = Buffers(cuda.device_array)  # shared, as one block's kernels wait for the other's
-        multiprocessors = 0 if SIMULATED else cuda.get_current_device().MULTIPROCESSOR_COUNT
-        self._most_blocks = multiprocessors * BLOCKS_PER_MULTIPROCESSOR or SIMULATED_GRID
-
-    @property
-    def fault(self) -> Any:
-        return self.lane.fault
+    def __init__(self, card: Card, stream: int) -> None:
+        self.card, self.driver, self.stream = card, card.driver, stream
+        with self.driver:
+            self.fault = FaultCell(card)
+        self.spans: list[tuple[int, int]] | None = None
+        """If it is a list, it gets the two events around each launch."""
 
     @contextmanager
-    def timed(self, phase: str) -> Iterator[None]:
-        start, stop = cuda.event(), cuda.event()
-        start.record(self.lane.stream)
+    def _timed(self) -> Iterator[None]:
+        start, stop = self.card.event(), self.card.event()
+        self.driver.record(start, self.stream)
         yield
-        stop.record(self.lane.stream)
-        self.lane.spans.append((phase, start, stop))
+        self.driver.record(stop, self.stream)
+        assert self.spans is not None
+        self.spans.append((start, stop))
 
-    def wait(self, lane: Lane) -> None:
-        lane.stream.synchronize()
-        for phase, start, stop in lane.spans:
-            self.seconds[phase] += max(start.elapsed_time(stop), 0) / 1e3
-        lane.spans.clear()
+    def _queue(self, call: Any, *args: Any) -> None:
+        if self.spans is None:
+            return call(*args)
+        with self._timed():
+            call(*args)
 
-    def run(self, kernel: Any, threads: int, *args: Any, block: int = BLOCK) -> None:
-        """Launch enough blocks for `threads`, or as many as fill the card; the kernel strides over the rest."""
-        if threads == 0:
+    def run(
+        self,
+        kernel: Kernel,
+        items: int,
+        item_bytes: float,
+        *args: Any,
+        team: int = 1,
+        lanes: int = 1,
+        apart: bool = False,
+    ) -> None:
+        if items == 0:
             return
-        key = kernel, *((arg.dtype, arg.ndim) if is_on_device(arg) else type(arg) for arg in args)
-        if not SIMULATED and key not in _compiled:  # here, so that compiling does not fall between the events
-            with self.clock.phase("compile"):
-                kernel.compile(tuple(map(kernel.typeof_pyval, args)))
-            _compiled.add(key)
-        with self.timed("kernel"):
-            kernel[min(-(-threads // block), self._most_blocks), block, self.lane.stream](*args)
+        driver = self.driver
+        threads = driver.block if team <= driver.block else driver.most_threads
+        values, kinds = [items, self.fault.memory.address], [kernel, lanes, threads]
+        _flatten(args, values, kinds)
+        if (launch := self.card.launches.get(key := tuple(kinds))) is None:
+            layout = "".join("d" if type(value) is float else "q" for value in values)
+            launch = self.card.launches[key] = driver.load(
+                kernel, Variant(tuple(map(describe, args)), lanes, threads), layout
+            )
+        teams = threads // team if apart or team <= driver.warp else 1
+        self._queue(launch, min(-(-items // teams), driver.most_blocks), team, teams, self.stream, values)
 
-    def fill(self, array: Any, value: int) -> Any:
-        self.run(fill, array.size, flat(array), array.dtype.type(value))
+    def team_for(self, steps: int, most: int = 32) -> int:
+        return min(1 << max(steps - 1, 0).bit_length(), most, self.driver.most_threads)
+
+    def lanes_for(self, *arrays: Any, peeled: bool = False) -> int:
+        lanes, misfit = 1, 0
+        for array in arrays:
+            if array is not None:
+                size = array.dtype.itemsize
+                lanes = max(lanes, VECTOR // size)
+                # A vector of more than 16 bytes moves in parts of 16.
+                misfit |= array.address % VECTOR // size | (0 if peeled else array.shape[1])
+        misfit |= lanes
+        return misfit & -misfit
+
+    def empty(self, shape: Shape, dtype: Any) -> DeviceArray:
+        return self.card.empty(shape, dtype, self.stream)
+
+    def clear(self, array: DeviceArray) -> DeviceArray:
+        if size := array.nbytes:
+            self._queue(self.driver.clear, array.address, size, self.stream)
         return array
 
-    def empty(self, shape: Shape, dtype: Any) -> Any:
-        return cuda.device_array(shape, dtype)
+    def zeros(self, shape: Shape, dtype: Any) -> DeviceArray:
+        return self.clear(self.empty(shape, dtype))
 
-    def zeros(self, shape: Shape, dtype: Any) -> Any:
-        return self.fill(self.empty(shape, dtype), 0)
+    def write(self, to: DeviceArray, array: Any) -> None:
+        if array.size and type(array) is DeviceArray:
+            self._queue(self.driver.copy, to.address, array.address, array.nbytes, self.stream)
+        elif array.size:
+            array = np.ascontiguousarray(array)
+            self.driver.upload(to.address, array.ctypes.data, array.nbytes, self.stream)
 
-    def nothing(self, dtype: Any, axes: int = 2) -> Any:
-        """Stands in for an input that is absent."""
-        return self.empty((0,) * axes, dtype)
+    def put(self, array: Any) -> Any:
+        if not isinstance(array, np.ndarray):
+            return array
+        self.write(placed := self.empty(array.shape, array.dtype), array)
+        return placed
 
-    def scratch(self, name: str, shape: Shape, dtype: Any) -> Any:
-        return shaped(self._scratch.get(name, math.prod(shape), dtype), shape)
+    def matmul(
+        self, a: Any, b: Any, out: Any, *, flip_a: bool = False, flip_b: bool = False, add: bool = False
+    ) -> None:
+        if (depth := a.shape[not flip_a]) and out.size:
+            factors = a.address, flip_a, b.address, flip_b
+            product = Product(out.dtype.name, *factors, out.address, *out.shape, depth, float(add))
+            self._queue(self.driver.multiply, product, self.stream)
+        elif not add:
+            self.clear(out)
 
-    def keep(self, array: Array | None) -> Any:
-        """A list of indices, or none, on the GPU for the whole job."""
-        return upload(np.empty(0, np.int64) if array is None else array)
+    def row_sums(self, rows: int, width: int, dtype: Any) -> RowSums:
+        from opcli.kernels.gpu.row_sums import GroupedRowSums
 
-    def send(self, name: str, array: Array) -> Any:
-        """A host array on the GPU, for the current block, through pinned memory and without waiting."""
-        buffer = self.lane.memory.get(name, array.size, array.dtype)
-        if array.size:
-            pinned = self.lane.pinned.get(name, array.size, array.dtype)
-            pinned.reshape(array.shape)[...] = array
-            with self.timed("transfer"):
-                buffer.copy_to_device(pinned, stream=self.lane.stream)
-        return shaped(buffer, array.shape)
+        return GroupedRowSums(self, rows, width, dtype)
 
-    def receive(self, name: str, array: Any) -> Array:
-        """Pinned memory that will hold a device array once the lane has been waited for."""
-        pinned = self.lane.pinned.get(name, array.size, array.dtype)[: array.size]
-        if array.size:
-            with self.timed("transfer"):
-                flat(array).copy_to_host(pinned, stream=self.lane.stream)
-        return pinned.reshape(tuple(array.shape))
+    def wait(self) -> None:
+        self.driver.wait_for_stream(self.stream)
+        self.fault.check()
+
+
+def stream_of(card: Card, stream: int) -> Stream:
+    """Each thread keeps its own launchers, as each has a cell for faults."""
+    kept: dict[Any, Stream] = vars(_kept)
+    if (found := kept.get((card, stream))) is None:
+        found = kept[card, stream] = Stream(card, stream)
+    return found

@@ -1,112 +1,176 @@
-"""Products with the rows of a table that `slots` [N, L] picks, where −1 picks none.
+"""A table's gradient on the GPU.
 
-Every row of a batch may pick the same row of the table, a tree's root, and plain atomics on its gradient would
-queue up. So the picks are first grouped by slot, with a counting sort, and a thread adds a run of them in a
-register. The table is summed in float64 on purpose: it takes an addition for every run of every block.
+Every row of a batch may pick the same row of the table, a tree's root, and plain atomics on it would queue up. So
+the picks are grouped by slot, with a counting sort, and a team adds a run of them in registers. A slot with one run
+has one owner. The runs of a busier one meet in float64, so that its sum does not drift.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-from numba import cuda
 
-from opcli.host import Array
-from opcli.kernels.gpu import SIMULATED, first_cell, kernel, next_cell
-from opcli.kernels.gpu.launch import Streams, flat
+from opcli.kernels import LANES
+from opcli.kernels.launch import Launcher
+from opcli.kernels.primitives import (
+    Matrix,
+    atomic_add,
+    cast,
+    exchange,
+    fma,
+    lane,
+    load,
+    matching,
+    popcount,
+    present,
+    rank,
+    store,
+    team,
+    type_of,
+)
+from opcli.kernels.tables import Picks
 
-RUN = 5 if SIMULATED else 64
-
-
-@kernel
-def combine_rows(slots: Array, weights: Array, table: Array, onto: bool, out: Array) -> None:
-    """out[i] = Σ weights[i, j] · table[slots[i, j]], added `onto` what is there if asked."""
-    cell = first_cell(out.shape[1])
-    while cell[0] < len(out):
-        i, c = cell[0], cell[1]
-        total = out[i, c] if onto else out.dtype.type(0)
-        for j in range(slots.shape[1]):
-            if slots[i, j] >= 0:
-                total += weights[i, j] * table[slots[i, j], c]
-        out[i, c] = total
-        cell = next_cell(cell, out.shape[1])
-
-
-@kernel
-def rank(slots: Array, counts: Array, ranks: Array) -> None:
-    for pick in range(cuda.grid(1), len(slots), cuda.gridsize(1)):
-        if slots[pick] >= 0:
-            ranks[pick] = cuda.atomic.add(counts, slots[pick], 1)
+RUN = 32  # picks
+LOW = 0xFFFFFFFF
+START, FIRST_RUN, SPILL = 0, 1, 2
 
 
-@kernel
-def reserve(slots: Array, ranks: Array, counts: Array, starts: Array, used: Array) -> None:
-    """Each slot's first pick claims room for all of them. The groups need no order, so there is no scan."""
-    for pick in range(cuda.grid(1), len(slots), cuda.gridsize(1)):
-        if slots[pick] >= 0 and ranks[pick] == 0:
-            starts[slots[pick]] = cuda.atomic.add(used, 0, counts[slots[pick]])
-            counts[slots[pick]] = 0
+class Groups(NamedTuple):
+    counts: Matrix
+    """The picks of each slot."""
+    ranks: Matrix
+    """Each pick's number among those of its slot."""
+    places: Matrix
+    """For each slot that is picked: its START among the sorted picks, its FIRST_RUN, and its row of the SPILL."""
+    used: Matrix
+    """The picks times 2^32 plus the runs; and the slots with several runs."""
+    runs: Matrix
+    """(slot, start) of each run."""
+    busy: Matrix
+    """The slot of each row of the spill."""
+    rows: Matrix
+    weights: Matrix
+    """The sorted picks."""
 
 
-@kernel
-def group(slots: Array, weights: Array, ranks: Array, starts: Array, picks: Array, picked_weights: Array) -> None:
-    """`picks` gets the (slot, row) of each pick."""
-    cell = first_cell(slots.shape[1])
-    while cell[0] < len(slots):
-        i, j = cell[0], cell[1]
-        if slots[i, j] >= 0:
-            place = starts[slots[i, j]] + ranks[i * slots.shape[1] + j]
-            picks[place, 0], picks[place, 1], picked_weights[place] = slots[i, j], i, weights[i, j]
-        cell = next_cell(cell, slots.shape[1])
+class Table(NamedTuple):
+    sums: Matrix
+    bias: Matrix
+    spill: Matrix
+    """Its last column is the bias's."""
 
 
-@kernel
-def add_runs(picks: Array, weights: Array, used: Array, x: Array, sums: Array) -> None:
-    """The last column of `sums` is the bias's, for which x counts as 1."""
-    real, cell = x.dtype.type, first_cell(sums.shape[1])
-    while cell[0] * RUN < used[0]:
-        begin, c = cell[0] * RUN, cell[1]
-        slot, total = picks[begin, 0], real(0)
-        for k in range(begin, min(begin + RUN, used[0])):
-            if picks[k, 0] != slot:
-                cuda.atomic.add(sums, (slot, c), np.float64(total))
-                slot, total = picks[k, 0], real(0)
-            total += weights[k] * x[picks[k, 1], c] if c < x.shape[1] else weights[k]
-        cuda.atomic.add(sums, (slot, c), np.float64(total))
-        cell = next_cell(cell, sums.shape[1])
+def count_picks(item: int, slots: Matrix, groups: Groups) -> None:
+    """A warp has as many rows. Of its threads with the same slot, only the first adds to the count."""
+    i = item * team() + rank()
+    for j in range(slots.shape[1]):
+        slot = slots[i, j] if i < len(slots) else -1
+        peers = matching(slot)
+        before = popcount(peers & ((1 << rank()) - 1))
+        first = atomic_add(groups.counts, slot, 0, popcount(peers)) if slot >= 0 and before == 0 else np.int32(0)
+        first = exchange(first, popcount((peers & -peers) - 1))
+        if slot >= 0:
+            groups.ranks[i * slots.shape[1] + j] = first + before
 
 
-@kernel
-def split(sums: Array, table: Array, bias: Array) -> None:
-    cell = first_cell(sums.shape[1])
-    while cell[0] < len(sums):
-        if cell[1] < table.shape[1]:
-            table[cell[0], cell[1]] = sums[cell[0], cell[1]]
+def reserve(item: int, slots: Matrix, groups: Groups) -> None:
+    """Each slot's first pick claims room for all of them. The groups need no order, so only a warp scans."""
+    pick = item * team() + rank()
+    slot = slots[pick] if pick < len(slots) else -1
+    count = groups.counts[slot] if slot >= 0 and groups.ranks[pick] == 0 else 0
+    reached = own = count << 32 | (count + RUN - 1) // RUN
+    distance = 1
+    while distance < team():
+        below = exchange(reached, max(rank() - distance, 0))
+        reached += below if rank() >= distance else 0
+        distance <<= 1
+    base = atomic_add(groups.used, 0, 0, reached) if rank() == team() - 1 and reached else 0
+    start = exchange(base, team() - 1) + reached - own
+    if count:
+        groups.places[slot, START], groups.places[slot, FIRST_RUN] = start >> 32, start & LOW
+    if count > RUN:
+        groups.places[slot, SPILL] = row = atomic_add(groups.used, 1, 0, 1)
+        groups.busy[row] = slot
+
+
+def sort_picks(pick: int, picks: Picks, groups: Groups) -> None:
+    i = np.int64(np.uint32(pick) // np.uint32(picks.slots.shape[1]))
+    j = pick - i * picks.slots.shape[1]
+    slot = picks.slots[i, j]
+    if slot >= 0:
+        number = groups.ranks[pick]
+        place = groups.places[slot, START] + number
+        groups.rows[place], groups.weights[place] = (
+            picks.sources[i] if present(picks.sources) else i,
+            picks.weights[i, j],
+        )
+        if number % RUN == 0:
+            run = groups.places[slot, FIRST_RUN] + number // RUN
+            groups.runs[run, 0], groups.runs[run, 1] = slot, place
+
+
+def add_run(run: int, x: Matrix, groups: Groups, table: Table) -> None:
+    if run >= groups.used[0] & LOW:
+        return
+    slot, begin, width = groups.runs[run, 0], groups.runs[run, 1], x.shape[1]
+    end, is_busy = min(begin + RUN, groups.places[slot, START] + groups.counts[slot]), groups.counts[slot] > RUN
+    for c in range(rank() * LANES, width, team() * LANES):
+        total = cast(0, table.sums) if is_busy else load(table.sums, slot, c)
+        for k in range(begin, end):
+            total = fma(groups.weights[k], load(x, groups.rows[k], c), total)
+        if is_busy:
+            for k in range(LANES):
+                atomic_add(table.spill, groups.places[slot, SPILL], c + k, lane(total, k))
         else:
-            bias[cell[0], 0] = sums[cell[0], cell[1]]
-        cell = next_cell(cell, sums.shape[1])
+            store(table.sums, slot, c, total)
+    if rank() == 0:
+        weight = type_of(table.sums)(0)
+        for k in range(begin, end):
+            weight += groups.weights[k]
+        if is_busy:
+            atomic_add(table.spill, groups.places[slot, SPILL], width, weight)
+        else:
+            table.bias[slot, 0] += weight
 
 
-class RowSums:
-    """The gradient of a table and of its bias: `sums[slots[i, j]] += weights[i, j] · x[i]`."""
+def fold_spill(row: int, groups: Groups, table: Table) -> None:
+    for c in range(rank(), table.spill.shape[1] if row < groups.used[1] else 0, team()):
+        if c < table.sums.shape[1]:
+            table.sums[groups.busy[row], c] += table.spill[row, c]
+        else:
+            table.bias[groups.busy[row], 0] += table.spill[row, c]
 
-    def __init__(self, gpu: Streams, rows: int, width: int, dtype: Any) -> None:
-        self.gpu, self.dtype = gpu, dtype
-        self.sums, self.counts = gpu.zeros((rows, width + 1), np.float64), gpu.zeros((rows,), np.int64)
-        self.starts, self.used = gpu.empty((rows,), np.int64), gpu.empty((1,), np.int64)
 
-    def add(self, slots: Any, weights: Any, x: Any) -> None:
-        """`weights` may have further columns."""
-        gpu, count = self.gpu, slots.size
-        ranks, picks = gpu.scratch("ranks", (count,), np.int64), gpu.scratch("picks", (count, 2), np.int64)
-        picked_weights = gpu.scratch("picked weights", (count,), self.dtype)
-        gpu.fill(self.used, 0)
-        gpu.run(rank, count, flat(slots), self.counts, ranks)
-        gpu.run(reserve, count, flat(slots), ranks, self.counts, self.starts, self.used)
-        gpu.run(group, count, slots, weights, ranks, self.starts, picks, picked_weights)
-        gpu.run(add_runs, -(-count // RUN) * self.sums.shape[1], picks, picked_weights, self.used, x, self.sums)
+class GroupedRowSums:
+    def __init__(self, gpu: Launcher, rows: int, width: int, dtype: Any) -> None:
+        self.gpu, self.sums, self.bias = gpu, gpu.zeros((rows, width), dtype), gpu.zeros((rows, 1), dtype)
+
+    def add(self, picks: Picks, keys: Any = None) -> None:
+        step = max(2**30 // max(picks.slots.shape[1], 1), 1)  # so that int32 counts them
+        for at in range(0, len(picks.slots) if picks.slots.size else 0, step):
+            slots, weights, x, sources = picks
+            rows = slice(at, at + step)
+            self._add(Picks(slots[rows], weights[rows], *((x[rows], None) if sources is None else (x, sources[rows]))))
+
+    def _add(self, picks: Picks) -> None:
+        gpu, count, (height, width), warp = self.gpu, picks.slots.size, self.sums.shape, self.gpu.team_for(32)
+        busy = min(count // (RUN + 1), height)
+        runs = min(count, height + count // RUN)
+        groups = Groups(
+            gpu.zeros((height,), np.int32),
+            gpu.empty((count,), np.int32),
+            gpu.empty((height, 3), np.int32),
+            gpu.zeros((2,), np.int64),
+            gpu.empty((runs, 2), np.int64),
+            gpu.empty((busy,), np.int64),
+            gpu.empty((count,), np.int64),
+            gpu.empty((count,), self.sums.dtype),
+        )
+        table = Table(self.sums, self.bias, gpu.zeros((busy, width + 1), np.float64))
+        gpu.run(count_picks, -(-len(picks.slots) // warp), 0, picks.slots, groups, team=warp)
+        gpu.run(reserve, -(-count // warp), 0, picks.slots.reshape(count), groups, team=warp)
+        gpu.run(sort_picks, count, 0, picks, groups)
+        gpu.run_rows(add_run, runs, (picks.x, self.sums), picks.x, groups, table)
+        gpu.run(fold_spill, busy, 0, groups, table, team=gpu.team_for(width))
 
     def finish(self) -> tuple[Any, Any]:
-        rows, columns = self.sums.shape
-        table, bias = self.gpu.empty((rows, columns - 1), self.dtype), self.gpu.empty((rows, 1), self.dtype)
-        self.gpu.run(split, self.sums.size, self.sums, table, bias)
-        return table, bias
+        return self.sums, self.bias

@@ -1,37 +1,46 @@
-"""cross-entropy: the loss of given probabilities at a hard label."""
+"""cross-entropy: the loss of given probabilities."""
+
+import numpy as np
 
 from opcli.errors import InputError
-from opcli.ops.declare import Kind, Operator, Tensor
-from opcli.ops.job import Block, Job, entry
+from opcli.ops.declare import Operator, Tensor
+from opcli.ops.job import Block, Job, counted, entry, refuse_first
+from opcli.ops.losses import LABEL, SOFT_LABEL, as_loss, select_soft_label
+from opcli.ops.plan import Inferred, Specs
 
 MOST_PROBABLE = 1.01  # leaves room for the rounding of a 16-bit softmax
+LOGITS = ", which is not a probability. These look like logits: apply a softmax first, or run softmax-cross-entropy"
 
 
-def plan(job: Job) -> None:
-    job.picks["X"] = job.picks["X@GRAD"] = 1
+def infer(specs: Specs) -> Inferred:
+    return Inferred(picks={} if specs.attrs["soft_label"] else {"X": 1, "X@GRAD": 1})
 
 
 def explain(job: Job, block: Block, row: int) -> None:
-    raise InputError(
-        f"{entry(job, block, 'X', row, int(block['Label'][row, 0]))}, which is not a probability. "
-        "These look like logits: apply a softmax first, or run softmax-cross-entropy"
-    )
+    def is_bad(values: np.ndarray) -> np.ndarray:
+        return ((values < 0) | (values.astype(job.plan.dtype) > MOST_PROBABLE)) & counted(block)
+
+    if job.attrs["soft_label"]:
+        return refuse_first(job, block, "X", is_bad(block["X"]), LOGITS)
+    labels = np.where(counted(block), block["Label"], 0)
+    for first in np.flatnonzero(is_bad(np.take_along_axis(block["X"], labels, 1)))[:1].tolist():
+        raise InputError(entry(job, block, "X", first, int(labels[first, 0])) + LOGITS)
 
 
-OPERATOR = Operator(
-    name="cross-entropy",
-    aliases=("onehot-cross-entropy",),
-    summary="The negative logarithm of each row's probability at its label.",
-    formula="""\
+OPERATOR = as_loss(
+    Operator(
+        name="cross-entropy",
+        aliases=("onehot-cross-entropy",),
+        summary="The negative logarithm of each row's probability at its label.",
+        formula="""\
 Y[i]                = −tol(log X[i, Label[i]])
-X@GRAD[i, Label[i]] = −tol(Y@GRAD[i] / X[i, Label[i]]), and 0 elsewhere""",
-    inputs=(
-        Tensor("X", "N K", "probabilities", grad=True, positive=True),
-        Tensor("Label", "N 1", "the true class", Kind.INDEX, also=("Labels",), below="K"),
-    ),
-    outputs=(Tensor("Y", "N 1", "the loss"),),
-    differentiated="Y",
-    loss="Y",
-    plan=plan,
-    explain=explain,
+X@GRAD[i, Label[i]] = −tol(Y@GRAD[i] / X[i, Label[i]]), and 0 elsewhere
+With soft_label, Y[i] = −Σ Label[i]·tol(log X[i]).""",
+        inputs=(Tensor("X", "N K", "probabilities", grad=True, positive=True), LABEL),
+        outputs=(Tensor("Y", "N 1", "the loss"),),
+        attributes=(SOFT_LABEL,),
+        select=select_soft_label,
+        infer=infer,
+        explain=explain,
+    )
 )

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from opcli.host import Array
-from opcli.ops.case import Attrs, Peer, Rng, Tensors, Workload
+from opcli.ops.case import Attrs, Peer, Rng, Tensors, Workload, is_plain
 
 
 def probabilities(rng: Rng, rows: int, classes: int) -> tuple[Tensors, Attrs]:
@@ -20,7 +20,7 @@ WORKLOADS = (
 )
 
 
-def with_numpy(t: Tensors, attrs: Attrs) -> Peer:
+def with_numpy(t: Tensors, attrs: Attrs) -> Peer | None:
     x, at = t["X"], (np.arange(len(t["X"]))[:, None], t["Label"])
 
     def gradient() -> list[Array]:
@@ -28,8 +28,8 @@ def with_numpy(t: Tensors, attrs: Attrs) -> Peer:
         dx[at] = -t["Y@GRAD"] / x[at]
         return [dx]
 
-    return Peer(lambda: -np.log(x[at]), gradient)
+    return Peer(lambda: -np.log(x[at]), gradient) if is_plain(t, attrs) else None
 
 
-def with_torch(torch: Any, t: dict[str, Any], attrs: Attrs) -> Peer:
-    return Peer(lambda: -torch.log(torch.gather(t["X"], 1, t["Label"])))
+def with_torch(torch: Any, t: dict[str, Any], attrs: Attrs) -> Peer | None:
+    return Peer(lambda: -torch.log(torch.gather(t["X"], 1, t["Label"]))) if is_plain(t, attrs) else None

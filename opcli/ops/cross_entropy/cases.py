@@ -4,20 +4,45 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from opcli.ops.case import Case, Rng, Tensors
+from opcli.ops.case import BEYOND_16_BITS, Case, Refusal, Rng, Tensors, changed, size
+
+
+def _batch(rng: Rng, rows: int, classes: int) -> Tensors:
+    return {"X": rng.dirichlet(np.ones(classes), rows), "Label": rng.integers(0, classes, (rows, 1))}
+
+
+def _at_label(*p: float) -> Tensors:
+    return {"X": np.column_stack([1 - np.array(p), p]), "Label": np.ones((len(p), 1), np.int64)}
 
 
 def cases(rng: Rng) -> Iterator[Case]:
-    def batch(rows: int, classes: int) -> Tensors:
-        return {"X": rng.dirichlet(np.ones(classes), rows), "Label": rng.integers(0, classes, (rows, 1))}
+    yield Case("plain", _batch(rng, 12, 13))
+    yield Case("many-rows", _batch(rng, 2083, 3))
+    yield Case("many-classes", changed(_batch(rng, 2, BEYOND_16_BITS), "Label", 1, BEYOND_16_BITS - 1))
+    yield Case("one-class", _batch(rng, 3, 1))
+    yield Case("tiny-probabilities", _at_label(1e-6, 1e-12, 1e-18, 1e-30, 1 - 1e-6, 1))
+    yield Case("zero-and-nan", _at_label(0, np.nan, 0.5))
+    yield Case("not-probabilities", _at_label(-0.5, 2, 0.5), compat_only=True)
+    yield Case("no-rows", _batch(rng, 0, 4), smooth=False)
+    for name, rows, classes in (("soft", 12, 5), ("soft-wide", 3, 300)):
+        soft = changed(
+            _batch(rng, rows, classes) | {"Label": rng.dirichlet(np.ones(classes), rows)}, "Label", (0, 1), 0
+        )
+        yield Case(name, soft, {"soft_label": True}, extension=True)
 
-    def at_label(*p: float) -> Tensors:
-        return {"X": np.column_stack([1 - np.array(p), p]), "Label": np.ones((len(p), 1), np.int64)}
 
-    yield Case("plain", batch(10, 13))
-    yield Case("many-rows", batch(83, 3))
-    yield Case("one-class", batch(3, 1))
-    yield Case("tiny-probabilities", at_label(1e-6, 1e-12, 1e-18, 1 - 1e-6, 1))
-    yield Case("zero-and-nan", at_label(0, np.nan, 0.5))
-    yield Case("not-probabilities", at_label(-0.5, 2, 0.5), compat_only=True)
-    yield Case("no-rows", batch(0, 4), smooth=False)
+def random(rng: Rng) -> Case:
+    rows = size(rng, 3000)
+    return Case("random", _batch(rng, rows, size(rng, 100_000 // rows)))
+
+
+def refusals(rng: Rng) -> Iterator[Refusal]:
+    good = _batch(rng, 5, 4) | {"Label": np.array([[0], [1], [2], [3], [1]])}
+    for grad in (False, True):
+        yield Refusal("Label[2, 0] is 4, outside [0, 4)", changed(good, "Label", 2, 4), {}, grad)
+        yield Refusal("Label[4, 0] is -1", changed(good, "Label", 4, -1), {}, grad)
+        yield Refusal("look like logits", changed(good, "X", (1, 1), -0.5), {}, grad)
+        yield Refusal("X[3, 3] is 1.5", changed(good, "X", (3, 3), 1.5), {}, grad)
+    yield Refusal("whole number", changed(good, "Label", 0, 0.5), {})
+    yield Refusal("one-hot", good | {"Label": np.eye(5, 4)}, {})
+    yield Refusal("X[0, 2] is 7", changed(good, "X", (0, 2), 7) | {"Label": good["X"]}, {"soft_label": True})

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from opcli.host import Array
-from opcli.ops.case import Attrs, Peer, Rng, Tensors, Workload, normal, zipf
+from opcli.ops.case import Attrs, Peer, Rng, Tensors, Workload, is_plain, normal, on_device, zipf
 from opcli.ops.hierarchical_sigmoid.reference import paths
 
 
@@ -27,6 +27,8 @@ WORKLOADS = (
     Workload("wide", model(False), {"rows": 8000, "width": 512, "classes": 30_000}),
     Workload("narrow", model(False), {"rows": 200_000, "width": 10, "classes": 5000}),
     Workload("skewed", model(True), {"rows": 40_000, "width": 100, "classes": 200_000}),
+    Workload("half", model(False), {"rows": 30_000, "width": 192, "classes": 60_000}, "float16"),
+    Workload("small", model(False), {"rows": 64, "width": 64, "classes": 2000}),
 )
 
 
@@ -36,7 +38,9 @@ def _steps(t: Tensors, attrs: Attrs, dtype: Any) -> tuple[Array, Array, Array]:
     return nodes.clip(0), (nodes >= 0).astype(dtype), np.where(bits == 1, -1, 1).astype(dtype)
 
 
-def with_numpy(t: Tensors, attrs: Attrs) -> Peer:
+def with_numpy(t: Tensors, attrs: Attrs) -> Peer | None:
+    if not is_plain(t, attrs):
+        return None
     x, w = t["X"], t["W"]
     nodes, live, sign = _steps(t, attrs, x.dtype)
 
@@ -47,14 +51,18 @@ def with_numpy(t: Tensors, attrs: Attrs) -> Peer:
     return Peer(forward)  # NumPy has no quick way to add rows into a table, so its gradient would be no peer
 
 
-def with_torch(torch: Any, t: dict[str, Any], attrs: Attrs) -> Peer:
+def with_torch(torch: Any, t: dict[str, Any], attrs: Attrs) -> Peer | None:
+    if not is_plain(t, attrs):
+        return None
     x, functional = t["X"], torch.nn.functional
     indices = {name: value.cpu().numpy() for name, value in t.items() if not value.is_floating_point()}
-    nodes, live, sign = (torch.as_tensor(a, device=x.device) for a in _steps(indices, attrs, f"f{x.element_size()}"))
+    nodes, live, sign = (on_device(torch, array, x) for array in _steps(indices, attrs, np.float64))
 
-    def forward() -> Any:
-        z = torch.einsum("nld,nd->nl", functional.embedding(nodes, t["W"]), x)
+    def loss(z: Any) -> Any:
         z = z + functional.embedding(nodes, t["Bias"])[:, :, 0] if "Bias" in t else z
         return (functional.softplus(sign * z.clip(-40, 40)) * live).sum(1, keepdim=True)
 
-    return Peer(forward)
+    def by_product() -> Any:
+        return loss(torch.einsum("nld,nd->nl", functional.embedding(nodes, t["W"]), x))
+
+    return Peer(lambda: loss((functional.embedding(nodes, t["W"]) * x[:, None]).sum(2)), other=by_product)

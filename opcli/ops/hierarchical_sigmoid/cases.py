@@ -4,47 +4,74 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from opcli.host import Array
-from opcli.ops.case import Case, Rng, Tensors
+from opcli.ops.case import BEYOND_16_BITS, Case, Refusal, Rng, Tensors, changed, size, without
+
+
+def _batch(rng: Rng, rows: int, width: int, classes: int, scale: float = 1) -> Tensors:
+    return {
+        "X": rng.normal(size=(rows, width)) * scale,
+        "W": rng.normal(size=(classes - 1, width)) / width**0.5,
+        "Bias": rng.normal(size=(classes - 1, 1)),
+        "Label": rng.integers(0, classes, (rows, 1)),
+    }
+
+
+def _paths(rng: Rng, prefix: str, count: int, depth: int, nodes: int) -> Tensors:
+    """The first is empty, and the second has the full depth."""
+    live = np.arange(depth) < np.append([0, depth], rng.integers(1, depth + 1, count - 2))[:, None]
+    table, code = rng.integers(0, nodes, (count, depth)), rng.integers(0, 2, (count, depth))
+    return {f"{prefix}PathTable": np.where(live, table, -1), f"{prefix}PathCode": np.where(live, code, -1)}
+
+
+def _custom(rng: Rng, rows: int, width: int, depth: int, nodes: int) -> Tensors:
+    return without(_batch(rng, rows, width, nodes + 1), "Label") | _paths(rng, "", rows, depth, nodes)
 
 
 def cases(rng: Rng) -> Iterator[Case]:
-    def batch(rows: int, width: int, classes: int, scale: float = 1) -> Tensors:
-        return {
-            "X": rng.normal(size=(rows, width)) * scale,
-            "W": rng.normal(size=(classes - 1, width)) / width**0.5,
-            "Bias": rng.normal(size=(classes - 1, 1)),
-            "Label": rng.integers(0, classes, (rows, 1)),
-        }
-
-    def paths(count: int, depth: int, nodes: int) -> tuple[Array, Array]:
-        live = np.arange(depth) < np.append([0, depth], rng.integers(1, depth + 1, count - 2))[:, None]
-        table, code = rng.integers(0, nodes, (count, depth)), rng.integers(0, 2, (count, depth))
-        return np.where(live, table, -1), np.where(live, code, -1)
-
-    def without(tensors: Tensors, name: str) -> Tensors:
-        return {key: value for key, value in tensors.items() if key != name}
-
-    yield Case("full-tree", batch(9, 8, 16), {"num_classes": 16})
-    yield Case("uneven-tree", batch(12, 5, 11), {"num_classes": 11})
-    yield Case("two-classes-no-bias", without(batch(6, 1, 2), "Bias"), {"num_classes": 2})
-    yield Case("wide", batch(3, 83, 6), {"num_classes": 6})
-    yield Case("spare-rows", batch(4, 3, 5) | {"Label": np.arange(4)[:, None] % 3}, {"num_classes": 3})
-    yield Case("busy-root", batch(150, 2, 3), {"num_classes": 3})
-    yield Case("clipped", batch(10, 4, 6, scale=60), {"num_classes": 6})
-    yield Case("sparse", batch(5, 7, 50), {"num_classes": 50, "is_sparse": True})
+    yield Case("uneven-tree", _batch(rng, 12, 5, 11), {"num_classes": 11})
+    yield Case("full-tree", _batch(rng, 9, 8, 16), {"num_classes": 16})
+    yield Case("two-classes-no-bias", without(_batch(rng, 6, 1, 2), "Bias"), {"num_classes": 2})
+    yield Case("wide", _batch(rng, 3, 83, 6), {"num_classes": 6})
+    yield Case("very-wide", _batch(rng, 3, 1100, 5), {"num_classes": 5})
+    yield Case("spare-rows", _batch(rng, 4, 3, 5) | {"Label": np.arange(4)[:, None] % 3}, {"num_classes": 3})
+    yield Case("busy-root", _batch(rng, 150, 2, 3), {"num_classes": 3})
+    yield Case("many-rows", _batch(rng, 2100, 3, 7), {"num_classes": 7})
+    many = without(_batch(rng, 40, 1, 2 * BEYOND_16_BITS), "Bias")
+    yield Case("many-classes", many, {"num_classes": 2 * BEYOND_16_BITS})
+    yield Case("clipped", _batch(rng, 10, 4, 6, scale=60), {"num_classes": 6})
+    yield Case("sparse", _batch(rng, 5, 7, 50), {"num_classes": 50, "is_sparse": True})
     edges = np.array([[20], [-20], [40], [-40], [0.0]])
     confident = {"X": edges, "W": np.ones((1, 1)), "Label": np.array([[1], [0], [0], [1], [0]])}
     yield Case("confident-and-at-the-clip", confident, {"num_classes": 2})
-    odd = batch(4, 3, 8)
-    odd["X"][1, 2] = np.nan
-    yield Case("nan", odd, {"num_classes": 8})
-    custom = without(batch(8, 6, 14), "Label") | dict(zip(("PathTable", "PathCode"), paths(8, 5, 13), strict=True))
-    yield Case("custom-tree", custom)
-    deep = without(batch(4, 3, 90), "Label") | dict(zip(("PathTable", "PathCode"), paths(4, 35, 89), strict=True))
-    yield Case("custom-tree-deep-sparse", deep, {"is_sparse": True})
-    by_class = batch(7, 4, 10) | dict(zip(("ClassPathTable", "ClassPathCode"), paths(10, 4, 9), strict=True))
-    yield Case("class-tables", by_class)
-    yield Case("class-tables-sparse", by_class, {"is_sparse": True})
-    yield Case("no-rows", batch(0, 3, 4), {"num_classes": 4}, smooth=False)
-    yield Case("no-rows-sparse", batch(0, 3, 4), {"num_classes": 4, "is_sparse": True}, smooth=False)
+    yield Case("nan", changed(_batch(rng, 4, 3, 8), "X", (1, 2), np.nan), {"num_classes": 8})
+    yield Case("custom-tree", _custom(rng, 12, 6, 5, 13))
+    yield Case("custom-tree-deep-sparse", _custom(rng, 4, 3, 70, 89), {"is_sparse": True})
+    by_class = _batch(rng, 12, 4, 10) | _paths(rng, "Class", 10, 4, 9)
+    yield Case("class-tables", by_class, extension=True)
+    yield Case("class-tables-sparse", by_class, {"is_sparse": True}, extension=True)
+    yield Case("no-rows", _batch(rng, 0, 3, 4), {"num_classes": 4}, smooth=False)
+    yield Case("no-rows-sparse", _batch(rng, 0, 3, 4), {"num_classes": 4, "is_sparse": True}, smooth=False)
+
+
+def random(rng: Rng) -> Case:
+    width, sparse = size(rng, 600), {"is_sparse": rng.random() < 0.3}
+    rows, classes = size(rng, 12_000 // width, 2), size(rng, 30_000 // width, 2)
+    if rng.random() < 0.3:
+        return Case("random", _custom(rng, rows, width, size(rng, 40), classes - 1), sparse)
+    tensors = without(_batch(rng, rows, width, classes, size(rng, 4)), *["Bias"] * (rng.random() < 0.5))
+    return Case("random", tensors, {"num_classes": classes, **sparse})
+
+
+def refusals(rng: Rng) -> Iterator[Refusal]:
+    good, custom, attrs = _batch(rng, 5, 3, 6), _custom(rng, 5, 3, 4, 7), {"num_classes": 6}
+    for grad in (False, True):
+        yield Refusal("Label[1, 0] is 6, outside [0, 6)", changed(good, "Label", 1, 6), attrs, grad)
+        yield Refusal("PathTable[1, 2] is 7", changed(custom, "PathTable", (1, 2), 7), {}, grad)
+        yield Refusal("after a negative node", changed(custom, "PathTable", (1, 1), -1), {}, grad)
+        yield Refusal("a bit is 0 or 1", changed(custom, "PathCode", (1, 0), 2), {}, grad)
+    yield Refusal("Label[1, 0] is 6", changed(good, "Label", 1, 6), attrs | {"is_sparse": True}, True)
+    yield Refusal("num_classes=6", good, {})
+    yield Refusal("2 to 6", good, {"num_classes": 7})
+    yield Refusal("needs PathCode", without(custom, "PathCode"), {})
+    yield Refusal("sizes disagree", good | {"W": good["W"][:, :2]}, attrs)
+    yield Refusal("differs from the forward pass", good | {"PreOut": np.full((5, 3), 30.0)}, attrs, True)

@@ -1,108 +1,55 @@
-"""hierarchical-sigmoid on the CPU.
+"""hierarchical-sigmoid on the CPU. The paths of a block are written out first, so that W's rows can be prefetched."""
 
-Every kind of tree is first written out as `slots` [N, L], the rows of the W that is held (−1 past the
-path's end), and `bits` [N, L]. That pass checks every index, so the arithmetic checks none.
-"""
-
-import math
+from typing import Any
 
 import numpy as np
 
-from opcli.host import Array, buffers
-from opcli.kernels.functions import exp_nonpositive, log1p_unit
-from opcli.kernels.jit import helper, kernel
-from opcli.kernels.launch import Scratch, Threads
-from opcli.kernels.row_index import locate, row_index
-from opcli.kernels.row_sums import RowSums
-from opcli.kernels.simd import (
-    LANES,
+from opcli.host import Array
+from opcli.kernels import LANES
+from opcli.kernels.launch import Threads
+from opcli.kernels.primitives import (
+    Matrix,
     any_of,
     cast,
     fma,
-    lanes,
     load,
     load_whole,
+    positions,
     prefetch_vector,
+    present,
     store_over,
     store_whole,
     total,
     totals,
     where,
 )
-from opcli.ops.hierarchical_sigmoid import BY_CLASS, CLIP, DRIFT, tree
-from opcli.ops.job import Block, Pass, nothing
+from opcli.ops.hierarchical_sigmoid.paths import (
+    LN2,
+    PADDING,
+    AlongPaths,
+    Model,
+    Paths,
+    Slopes,
+    disagrees,
+    slope,
+    softplus_and_loss,
+    write_path,
+)
+from opcli.ops.job import Block
 
-LN2 = math.log(2)
 TILE = 8  # rows whose dot products are taken before their softplus
 
 
-@kernel
-def default_paths(
-    start: int,
-    stop: int,
-    label: Array,
-    classes: int,
-    held: Array,
-    buckets: Array,
-    shift: int,
-    slots: Array,
-    bits: Array,
-) -> int:
-    for i in range(start, stop):
-        if label[i, 0] < 0 or label[i, 0] >= classes:
-            return i
-        code = cast(label[i, 0] + classes, slots) >> lanes()
-        for j in range(0, slots.shape[1], LANES):
-            store_over(slots, i, j, (code >> 1) - 1, stop)
-            store_over(bits, i, j, code & 1, stop)
-            code >>= LANES
-        if len(buckets):
-            for j in range(slots.shape[1]):
-                if slots[i, j] >= 0:
-                    slots[i, j] = locate(slots[i, j], held, buckets, shift)
-    return -1
-
-
-@kernel
-def custom_paths(
-    start: int,
-    stop: int,
-    label: Array,
-    table: Array,
-    code: Array,
-    height: int,
-    held: Array,
-    buckets: Array,
-    shift: int,
-    slots: Array,
-    bits: Array,
-) -> int:
-    """The tables have a row for each class if there are labels, and else one for each row."""
-    for i in range(start, stop):
-        path, ended = label[i, 0] if len(label) else i, False
-        if path < 0 or path >= len(table):
-            return i
-        for j in range(slots.shape[1]):
-            node, bit = table[path, j], code[path, j]
-            if node < 0:
-                slots[i, j], bits[i, j], ended = -1, 0, True
-            elif ended or node >= height or bit < 0 or bit > 1:
-                return i
-            else:
-                slots[i, j], bits[i, j] = locate(node, held, buckets, shift), bit
-    return -1
-
-
-@helper
-def scores(start: int, stop: int, x: Array, w: Array, bias: Array, slots: Array, z: Array, lengths: Array) -> None:
+def scores(start: int, stop: int, model: Model, slots: Matrix, z: Matrix, lengths: Matrix) -> None:
     """Unclipped z and the paths' lengths for a tile of rows, four nodes for each pass over a row of X."""
+    x, w, bias = model.x, model.w, model.bias
     whole = x.shape[1] - x.shape[1] % LANES
     for i in range(start, stop):
         length, later = slots.shape[1], min(i + 2, len(x) - 1)
         while length and slots[i, length - 1] < 0:
             length -= 1
         lengths[i - start] = length
-        for c in range(0, x.shape[1], LANES):
+        for c in range(0, x.shape[1] if length else 0, LANES):
             prefetch_vector(x, i + 4, c)
         for j in range(0, length, 4):
             j1, j2, j3 = min(j + 1, length - 1), min(j + 2, length - 1), min(j + 3, length - 1)
@@ -122,149 +69,99 @@ def scores(start: int, stop: int, x: Array, w: Array, bias: Array, slots: Array,
                 s0, s1 = fma(load(w, n0, whole), features, s0), fma(load(w, n1, whole), features, s1)
                 s2, s3 = fma(load(w, n2, whole), features, s2), fma(load(w, n3, whole), features, s3)
             z0, z1, z2, z3 = totals(s0, s1, s2, s3)
-            if len(bias):
+            if present(bias):
                 z0, z1, z2, z3 = z0 + bias[n0, 0], z1 + bias[n1, 0], z2 + bias[n2, 0], z3 + bias[n3, 0]
             z[i - start, j], z[i - start, j + 1], z[i - start, j + 2], z[i - start, j + 3] = z0, z1, z2, z3
 
 
-@kernel
 def forward(
-    start: int,
-    stop: int,
-    x: Array,
-    w: Array,
-    bias: Array,
-    slots: Array,
-    bits: Array,
-    compat: bool,
-    tile: Array,
-    lengths: Array,
-    out: Array,
-    pre_out: Array,
+    start: int, stop: int, model: Model, paths: Paths, out: Matrix, pre_out: Matrix, tile: Matrix, lengths: Matrix
 ) -> None:
-    unused = cast(LN2 if compat else 0.0, x)
+    depth = paths.slots.shape[1]
     for top in range(start, stop, TILE):
         bottom = min(top + TILE, stop)
-        scores(top, bottom, x, w, bias, slots, tile, lengths)
+        scores(top, bottom, model, paths.slots, tile, lengths)
         for i in range(top, bottom):
-            loss = cast(0, x)
-            for j in range(0, slots.shape[1], LANES):
-                z, live = load(tile, i - top, j), lanes() + j < lengths[i - top]
-                size = where(abs(z) > CLIP, CLIP, abs(z))
-                # softplus(z) − bit·z is softplus(±z), and softplus(v) = max(v, 0) + log1p(exp(−|v|)).
-                tail = log1p_unit(exp_nonpositive(-size))
-                store_over(pre_out, i, j, where(live, where(z > 0, size + tail, tail), unused), stop)
-                wrong_side = where(load(bits, i, j) == 1, -z, z) > 0
-                loss += where(live, where(wrong_side, size + tail, tail), 0)
-            out[i, 0] = total(loss) + compat * LN2 * (slots.shape[1] - lengths[i - top])
+            loss, length = cast(0, out), lengths[i - top]
+            unused = LN2 if model.compat and depth and paths.slots[i, 0] != PADDING else 0.0
+            for j in range(0, depth, LANES):
+                live = positions(out) + j < length
+                softplus, term = softplus_and_loss(
+                    where(live, load_whole(tile, i - top, j), 0), load(paths.bits, i, j) == 1
+                )
+                store_over(pre_out, i, j, where(live, softplus, unused), stop)
+                loss += where(live, term, 0)
+            out[i, 0] = total(loss) + unused * (depth - length)
 
 
-@kernel
-def gradient(
-    start: int,
-    stop: int,
-    x: Array,
-    w: Array,
-    bias: Array,
-    slots: Array,
-    bits: Array,
-    compat: bool,
-    tile: Array,
-    lengths: Array,
-    stored: Array,
-    dy: Array,
-    dz: Array,
-    dx: Array,
-) -> int:
-    width = x.shape[1]
+def combine(i: int, length: int, w: Matrix, slots: Matrix, dz: Matrix, dx: Matrix, stop: int) -> None:
+    """dx[i] = Σ dz[i, j] · w[slots[i, j]]"""
+    width = dx.shape[1]
+    c = 0
+    while c + 4 * LANES <= width:
+        s0 = s1 = s2 = s3 = cast(0, dz)
+        for j in range(length):
+            node, weight = slots[i, j], dz[i, j]
+            s0, s1 = fma(weight, load_whole(w, node, c), s0), fma(weight, load_whole(w, node, c + LANES), s1)
+            s2 = fma(weight, load_whole(w, node, c + 2 * LANES), s2)
+            s3 = fma(weight, load_whole(w, node, c + 3 * LANES), s3)
+        store_whole(dx, i, c, s0)
+        store_whole(dx, i, c + LANES, s1)
+        store_whole(dx, i, c + 2 * LANES, s2)
+        store_whole(dx, i, c + 3 * LANES, s3)
+        c += 4 * LANES
+    while c < width:
+        s0 = cast(0, dz)
+        for j in range(length):
+            s0 = fma(dz[i, j], load(w, slots[i, j], c), s0)
+        store_over(dx, i, c, s0, stop)
+        c += LANES
+
+
+def gradient(start: int, stop: int, model: Model, paths: Paths, slopes: Slopes, tile: Matrix, lengths: Matrix) -> int:
     for top in range(start, stop, TILE):
         bottom = min(top + TILE, stop)
-        scores(top, bottom, x, w, bias, slots, tile, lengths)
+        scores(top, bottom, model, paths.slots, tile, lengths)
         for i in range(top, bottom):
             for j in range(0, lengths[i - top], LANES):
-                z = load(tile, i - top, j)
-                cut, is_one = abs(z) > CLIP, load(bits, i, j) == 1
-                size = where(cut, CLIP, abs(z))
-                small = exp_nonpositive(-size)
-                if len(stored):
-                    fresh = where(z > 0, size, 0) + log1p_unit(small)
-                    agrees = (abs(load(stored, i, j) - fresh) <= (1 + fresh) * DRIFT) | (z != z)
-                    if any_of(~agrees & (lanes() + j < lengths[i - top])):
-                        return i
-                # sigmoid(z) − bit is ±sigmoid(±z), which does not cancel.
-                slope = where(where(is_one, -z, z) > 0, 1, small) / (1 + small) * dy[i, 0]
-                store_over(dz, i, j, where(cut & (not compat), 0, where(is_one, -slope, slope)), stop)
-        for i in range(top, bottom):
-            c = 0
-            while c + 4 * LANES <= width:
-                s0 = s1 = s2 = s3 = cast(0, x)
-                for j in range(lengths[i - top]):
-                    node, weight = slots[i, j], dz[i, j]
-                    s0, s1 = fma(weight, load_whole(w, node, c), s0), fma(weight, load_whole(w, node, c + LANES), s1)
-                    s2 = fma(weight, load_whole(w, node, c + 2 * LANES), s2)
-                    s3 = fma(weight, load_whole(w, node, c + 3 * LANES), s3)
-                store_whole(dx, i, c, s0)
-                store_whole(dx, i, c + LANES, s1)
-                store_whole(dx, i, c + 2 * LANES, s2)
-                store_whole(dx, i, c + 3 * LANES, s3)
-                c += 4 * LANES
-            while c < width:
-                s0 = cast(0, x)
-                for j in range(lengths[i - top]):
-                    s0 = fma(dz[i, j], load(w, slots[i, j], c), s0)
-                store_over(dx, i, c, s0, stop)
-                c += LANES
+                live = positions(tile) + j < lengths[i - top]
+                z = where(live, load_whole(tile, i - top, j), 0)
+                if present(slopes.stored) and any_of(disagrees(z, cast(load(slopes.stored, i, j), tile)) & live):
+                    return i
+                store_over(slopes.dz, i, j, slope(z, load(paths.bits, i, j) == 1, slopes.dy[i, 0], model.compat), stop)
+        for i in range(top, bottom if present(slopes.dx) else top):
+            combine(i, lengths[i - top], model.w, paths.slots, slopes.dz, slopes.dx, stop)
     return -1
 
 
-class AlongPaths(Pass[Threads]):
-    def prepare(self) -> None:
-        self.index = row_index(self.job.table_rows, self.job["R"])
-        self.row_bytes = self.job["L"] * (self.job["D"] * self.job.dtype.itemsize + 64)
+class InTiles(AlongPaths):
+    launcher: Threads
 
-    def paths(self, block: Block) -> tuple[Array, Array]:
-        job, rows = self.job, len(block.rows)
-        paths = buffers.empty((rows, job["L"]), np.int64), buffers.empty((rows, job["L"]), np.int8)
-        if names := tree(job):
-            label = block["Label"] if names == BY_CLASS else nothing(np.int64)
-            tables = block[names[0]], block[names[1]], job["R"]
-            self.on.run(custom_paths, rows, 32 * job["L"], label, *tables, *self.index, *paths)
-        else:
-            self.on.run(default_paths, rows, 16 * job["L"], block["Label"], job["C"], *self.index, *paths)
+    def run(self, kernel: Any, block: Block, *outputs: Any) -> Paths:
+        (tree, paths, model), depth = self.unpack(block), self.plan["L"]
+        self.launcher.run(write_path, len(block.rows), 24 * depth, tree, paths)
+        scratch = ((TILE, depth + LANES), self.plan.dtype), ((TILE,), np.int64)
+        row_bytes = (1 + self.plan.grad) * depth * (self.plan["D"] * self.plan.dtype.itemsize + 64)
+        self.launcher.run(kernel, len(block.rows), row_bytes, model, paths, *outputs, scratch=scratch)
         return paths
 
-    def common(self, block: Block, slots: Array, bits: Array) -> tuple[object, ...]:
-        job = self.job
-        scratch = Scratch((TILE, job["L"] + LANES), job.dtype), Scratch((TILE,), np.int64)
-        bias = block.tensors.get("Bias", nothing(job.dtype))
-        return block["X"], block["W"], bias, slots, bits, job.compat, *scratch
 
-
-class Forward(AlongPaths):
+class Forward(InTiles):
     def __call__(self, block: Block) -> None:
-        common = self.common(block, *self.paths(block))
-        self.on.run(forward, len(block.rows), self.row_bytes, *common, block["Out"], block["PreOut"])
+        self.run(forward, block, block["Out"], block["PreOut"])
 
 
-class Gradient(AlongPaths):
-    def prepare(self) -> None:
-        super().prepare()
-        self.sums = RowSums(self.on, self.job.rows_held("R"), self.job["D"], self.job.dtype)
-
+class Gradient(InTiles):
     def __call__(self, block: Block) -> None:
-        slots, bits = self.paths(block)
-        dz, stored = (buffers.empty(slots.shape, self.job.dtype), block.tensors.get("PreOut", nothing(self.job.dtype)))
-        args = *self.common(block, slots, bits), stored, block["Out@GRAD"], dz, block["X@GRAD"]
-        self.on.run(gradient, len(block.rows), 2 * self.row_bytes, *args)
-        self.sums.add(slots, dz, block["X"], self.keys(slots, bits))
+        dz = self.launcher.empty((len(block.rows), self.plan["L"]), self.plan.dtype)
+        paths = self.run(gradient, block, Slopes(block.get("PreOut"), block["Out@GRAD"], dz, block.get("X@GRAD")))
+        self.add(
+            paths, dz, block["X"], leaf_order(paths.bits) if "PathCode" in block or "ClassPathCode" in block else None
+        )
 
-    def keys(self, slots: Array, bits: Array) -> Array:
-        """Each row's place among the leaves, from left to right. Neighbours share most of their path."""
-        if not tree(self.job):
-            return slots[:, 0] >> max(self.job["R"].bit_length() - 31, 0)
-        from_the_root = np.zeros((len(bits), 32), np.uint8)  # as trees are usually written; else this only costs time
-        from_the_root[:, 1 : 1 + bits.shape[1]] = bits[:, :31]
-        return np.packbits(from_the_root).view(">u4").astype(np.int64)
 
-    def finish(self) -> dict[str, Array]:
-        return dict(zip(("W@GRAD", "Bias@GRAD"), self.sums.finish(), strict=True))
+def leaf_order(bits: Array) -> Array:
+    """Each row's place among the leaves of a custom tree, from left to right. Neighbours share most of their path."""
+    from_the_root = np.zeros((len(bits), 32), np.uint8)  # as trees are usually written; else this only costs time
+    from_the_root[:, 1 : 1 + bits.shape[1]] = bits[:, :31]
+    return np.packbits(from_the_root).view(">u4").astype(np.int64)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from opcli.ops.case import Case, Rng
+from opcli.ops.case import Case, Refusal, Rng, size
 
 
 def cases(rng: Rng) -> Iterator[Case]:
@@ -14,3 +14,14 @@ def cases(rng: Rng) -> Iterator[Case]:
     yield Case("unseen-classes", {"Counts": np.array([0, 9, 0, 0, 2, 0])})
     yield Case("deep", {"Counts": 2 ** np.arange(40)})
     yield Case("frequencies", {"Counts": rng.dirichlet(np.ones(23))})
+    yield Case("many-classes", {"Counts": rng.integers(0, 2**33, 1100)})
+
+
+def random(rng: Rng) -> Case:
+    return Case("random", {"Counts": rng.integers(0, size(rng, 10**6), size(rng, 2000, 2))})
+
+
+def refusals(rng: Rng) -> Iterator[Refusal]:
+    yield Refusal("at least 2 classes", {"Counts": np.array([3])}, {})
+    yield Refusal("Counts[1] is -2", {"Counts": np.array([3, -2])}, {})
+    yield Refusal("Counts[2] is nan", {"Counts": np.array([3, 1, np.nan])}, {})

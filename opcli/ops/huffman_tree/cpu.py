@@ -3,26 +3,20 @@
 Classes are numbered 0..C−1 and node k as C + k. An edge is 2·k + bit, for the node k above.
 """
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from opcli.host import Array, memory
-from opcli.host.clock import Clock
-from opcli.kernels.jit import kernel
-from opcli.kernels.launch import Threads
-from opcli.ops import huffman_tree
+from opcli.kernels.launch import HOST, Threads
 from opcli.ops.job import Block, Pass
 
 
-@dataclass(frozen=True)
-class Tree:
+class Tree(NamedTuple):
     edges: Array  # [2C − 1]
     depths: Array  # [2C − 1]
-    depth: int
 
 
-@kernel
 def join(start: int, stop: int, order: Array, counts: Array, weights: Array, edges: Array, depths: Array) -> None:
     """`counts` ascend, and so do the nodes' `weights` as they are made: the lightest tree heads one of two queues."""
     classes, leaf, inner = len(order), 0, 0
@@ -40,7 +34,6 @@ def join(start: int, stop: int, order: Array, counts: Array, weights: Array, edg
         depths[item] = depths[classes + (edges[item] >> 1)] + 1
 
 
-@kernel
 def write_paths(start: int, stop: int, first: int, edges: Array, depths: Array, table: Array, code: Array) -> None:
     classes = (len(edges) + 1) // 2
     for i in range(start, stop):
@@ -53,18 +46,17 @@ def write_paths(start: int, stop: int, first: int, edges: Array, depths: Array, 
                 item = classes + table[i, j]
 
 
-def build(counts: Array, clock: Clock) -> Tree:
+def build(counts: Array) -> Tree:
     classes = len(counts)
     memory.require(64 * classes, f"a tree of {classes:,} classes")
     order = np.argsort(counts, kind="stable")
     edges, depths = np.zeros((2, 2 * classes - 1), np.int64)
-    ascending = counts[order].astype(np.float64)
-    Threads(1, clock).run_between(join, [0, classes - 1], order, ascending, np.zeros(classes - 1), edges, depths)
-    return Tree(edges, depths, int(depths.max()))
+    ascending = counts[order]
+    HOST.run_between(join, [0, classes - 1], order, ascending, np.zeros(classes - 1), edges, depths)
+    return Tree(edges, depths)
 
 
 class Forward(Pass[Threads]):
     def __call__(self, block: Block) -> None:
-        tree = huffman_tree.tree(self.job)
-        args = block.rows.start, tree.edges, tree.depths, block["ClassPathTable"], block["ClassPathCode"]
-        self.on.run(write_paths, len(block.rows), 64 * tree.depth, *args)
+        args = block.rows.start, *self.job.found, block["ClassPathTable"], block["ClassPathCode"]
+        self.launcher.run(write_paths, len(block.rows), 64 * self.plan["L"], *args)

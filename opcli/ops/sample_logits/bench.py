@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from opcli.host import Array
-from opcli.ops.case import Attrs, Peer, Rng, Tensors, Workload, normal, zipf
+from opcli.ops.case import Attrs, Peer, Rng, Tensors, Workload, normal, on_device, zipf
 from opcli.ops.sample_logits.reference import sample
 
 
@@ -53,8 +53,8 @@ def with_torch(torch: Any, t: dict[str, Any], attrs: Attrs) -> Peer | None:
     if "CustomizedSamples" in t:
         return None
     x, labels = t["Logits"], t["Labels"]
-    ready = drawn_beforehand(labels.cpu().numpy(), x.shape[1], attrs, f"f{x.element_size()}")
-    listed, log_q, label_log_q = (torch.as_tensor(array, device=x.device) for array in ready)
+    ready = drawn_beforehand(labels.cpu().numpy(), x.shape[1], attrs, np.float64)
+    listed, log_q, label_log_q = (on_device(torch, array, x) for array in ready)
 
     def forward() -> Any:
         shift = log_q.expand(len(x), -1)

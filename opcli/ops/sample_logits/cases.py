@@ -4,27 +4,60 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from opcli.ops.case import Case, Rng, Tensors
+from opcli.ops.case import BEYOND_16_BITS, Case, Refusal, Rng, Tensors, changed, size, without
+
+
+def _batch(rng: Rng, rows: int, classes: int, true: int) -> Tensors:
+    labels = rng.integers(0, min(classes, 8), (rows, true))  # low classes, so that there are hits
+    return {"Logits": rng.normal(size=(rows, classes)), "Labels": labels}
+
+
+def _customized(rng: Rng) -> Tensors:
+    own = _batch(rng, 4, 12, 2)
+    samples, q = np.hstack([own["Labels"], rng.integers(0, 12, (4, 19))]), rng.uniform(0.05, 1, (4, 21))
+    samples[0, 3:5], q[0, 3:5] = [11, own["Labels"][0, 1]], 0  # Q of 0, without and with a hit
+    return own | {"CustomizedSamples": samples, "CustomizedProbabilities": q}
 
 
 def cases(rng: Rng) -> Iterator[Case]:
-    def batch(rows: int, classes: int, true: int) -> Tensors:
-        labels = rng.integers(0, min(classes, 8), (rows, true))  # low classes, so that there are hits
-        return {"Logits": rng.normal(size=(rows, classes)), "Labels": labels}
-
-    yield Case("plain", batch(5, 40, 1), {"num_samples": 8, "seed": 1})
-    yield Case("three-labels", batch(4, 70, 3), {"num_samples": 37, "seed": 2})
-    yield Case("keep-hits", batch(4, 20, 2), {"num_samples": 10, "seed": 3, "remove_accidental_hits": False})
-    yield Case("with-replacement", batch(3, 9, 2), {"num_samples": 40, "seed": 4, "uniq": False})
-    yield Case("every-class", batch(3, 120, 1), {"num_samples": 120, "seed": -5})
-    yield Case("one-class", batch(2, 1, 1), {"num_samples": 1})
-    odd = batch(4, 6, 1)
+    yield Case("plain", _batch(rng, 5, 40, 1), {"num_samples": 8, "seed": 1})
+    yield Case("three-labels", _batch(rng, 4, 70, 3), {"num_samples": 37, "seed": 2})
+    yield Case("keep-hits", _batch(rng, 4, 20, 2), {"num_samples": 10, "seed": 3, "remove_accidental_hits": False})
+    yield Case("with-replacement", _batch(rng, 3, 9, 2), {"num_samples": 40, "seed": 4, "uniq": False})
+    yield Case("every-class", _batch(rng, 3, 120, 1), {"num_samples": 120, "seed": -5})
+    yield Case("one-class", _batch(rng, 2, 1, 1), {"num_samples": 1, "seed": 0})
+    yield Case("many-rows", _batch(rng, 1100, 9, 1), {"num_samples": 3, "seed": 7})
+    yield Case("many-samples", _batch(rng, 3, 3000, 1), {"num_samples": 1100, "seed": 8})
+    many = changed(_batch(rng, 2, BEYOND_16_BITS, 1), "Labels", 1, BEYOND_16_BITS - 1)
+    yield Case("many-classes", many, {"num_samples": 130, "seed": 9})
+    odd = _batch(rng, 4, 6, 1)
     odd["Logits"][:3, 0], odd["Labels"][:2, 0] = [np.inf, -np.inf, np.nan], [0, 3]
     yield Case("nan-and-infinity", odd, {"num_samples": 6, "seed": 6})
-    own = batch(4, 12, 2)
-    samples, q = np.hstack([own["Labels"], rng.integers(0, 12, (4, 19))]), rng.uniform(0.05, 1, (4, 21))
-    samples[0, 3:5], q[0, 3:5] = [11, own["Labels"][0, 1]], 0  # Q of 0, without and with a hit
-    own |= {"CustomizedSamples": samples, "CustomizedProbabilities": q}
-    yield Case("customized", own)
-    yield Case("customized-keep-hits", own, {"remove_accidental_hits": False})
-    yield Case("no-rows", batch(0, 5, 1), {"num_samples": 2}, smooth=False)
+    yield Case("customized", _customized(rng))
+    yield Case("customized-keep-hits", _customized(rng), {"remove_accidental_hits": False})
+    yield Case("no-rows", _batch(rng, 0, 5, 1), {"num_samples": 2, "seed": 1}, smooth=False)
+    yield Case("derived-seed", _batch(rng, 5, 40, 1), {"num_samples": 8}, extension=True)
+
+
+def random(rng: Rng) -> Case:
+    rows = size(rng, 1000)
+    classes, uniq, hits = size(rng, 50_000 // rows, 9), rng.random() < 0.7, rng.random() < 0.7
+    attrs = {"num_samples": size(rng, min(classes, 1000)), "seed": size(rng, 2**31 - 1)}
+    return Case(
+        "random", _batch(rng, rows, classes, size(rng, 2)), attrs | {"uniq": uniq, "remove_accidental_hits": hits}
+    )
+
+
+def refusals(rng: Rng) -> Iterator[Refusal]:
+    good, own, attrs = _batch(rng, 5, 9, 1), _customized(rng), {"num_samples": 3, "seed": 1}
+    for grad in (False, True):
+        yield Refusal("Labels[3, 0] is 9, outside [0, 9)", changed(good, "Labels", 3, 9), attrs, grad)
+        yield Refusal("CustomizedSamples[1, 5] is 12", changed(own, "CustomizedSamples", (1, 5), 12), {}, grad)
+    yield Refusal("sampled-softmax-loss", changed(good, "Labels", 3, -100), attrs)
+    yield Refusal("sampled-softmax-loss", good | {"Mask": np.ones((5, 1))}, attrs)
+    yield Refusal("only 9 distinct classes", good, {"num_samples": 10})
+    yield Refusal("needs the attribute num_samples", good, {})
+    yield Refusal("must equal Labels", changed(own, "CustomizedSamples", (2, 0), 11), {})
+    yield Refusal("must be 0 or more", changed(own, "CustomizedProbabilities", (2, 7), -1), {})
+    yield Refusal("needs CustomizedProbabilities", without(own, "CustomizedProbabilities"), {})
+    yield Refusal("Samples[0, 0] is 9", good | {"Samples": np.full((5, 4), 9)}, attrs, True)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from functools import lru_cache
 
 import numpy as np
 
@@ -25,16 +26,22 @@ def mt19937_64(seed: int) -> Iterator[int]:
         yield y ^ y >> 43
 
 
-def sample(labels: Array, classes: int, attrs: Attrs) -> tuple[Array, Array]:
-    """Samples and Probabilities."""
-    wanted, log_range = attrs["num_samples"], float(np.float32(np.log(classes + 1)))
-    numbers, found, seen, tries = mt19937_64(attrs["seed"] % 2**32), list[int](), set[int](), 0
+@lru_cache(1)
+def _draw(classes: int, log_range: float, wanted: int, seed: int, uniq: bool) -> tuple[list[int], int]:
+    numbers, found, seen, tries = mt19937_64(seed % 2**32), list[int](), set[int](), 0
     while len(found) < wanted:
         drawn = (math.floor(math.exp(next(numbers) / 2**64 * log_range)) - 1) % classes
         tries += 1
-        if not (attrs["uniq"] and drawn in seen):
+        if not (uniq and drawn in seen):
             found.append(drawn)
             seen.add(drawn)
+    return found, tries
+
+
+def sample(labels: Array, classes: int, attrs: Attrs) -> tuple[Array, Array]:
+    """Samples and Probabilities."""
+    wanted, log_range = attrs["num_samples"], float(np.float32(np.log(classes + 1)))
+    found, tries = _draw(classes, log_range, wanted, attrs["seed"], attrs["uniq"])
     samples = np.hstack([labels, np.tile(found, (len(labels), 1))])
     p = np.log1p(1 / (samples + 1)) / log_range
     return samples, wanted * p if tries == wanted else -np.expm1(tries * np.log1p(-p))

@@ -2,46 +2,38 @@
 
 import numpy as np
 
-from opcli.host import Array, memory
-from opcli.ops.declare import SPARSE, Operator, Role, Tensor
+from opcli.errors import InputError
+from opcli.host import Array
+from opcli.ops.declare import SPARSE, Operator, Tensor
 from opcli.ops.job import Block, Job
-from opcli.ops.sampling import LABELS, SAMPLING, drawn, plan_draw
+from opcli.ops.losses import CLASS_BIAS, CLASS_ROWS, FEATURES, as_loss
+from opcli.ops.plan import Inferred, Specs
+from opcli.ops.sampling import LABELS, SAMPLING, drawn, sampled_columns
 
 
-def plan(job: Job) -> None:
-    if job["NT"] == 0:
-        raise job.refusal("Labels has no columns, so there is no loss")
-    job.fix("NT+S", job["NT"] + plan_draw(job), "the labels and num_samples")
-    memory.require(job["NT+S"] * (job["D"] + 1) * (job.dtype.itemsize + 8 * job.grad), "the sampled part of W")
-    job.scratch = 48 * job["NT"]
+def infer(specs: Specs) -> Inferred:
+    if specs["NT"] == 0:
+        raise InputError("Labels has no columns, so there is no loss")
+    return Inferred({"NT+S": sampled_columns(specs)}, scratch=48 * specs["NT"])
 
 
 def table_rows(job: Job, block: Block) -> Array:
-    return np.append(block["Labels"], drawn(job).classes)
+    labels, ignored = block.targets
+    return np.append(labels[labels != ignored], drawn(job)[0])
 
 
-def listed_slots(job: Job) -> Array:
-    """The rows of the W that is held, for the drawn classes."""
-    return drawn(job).classes if job.table_rows is None else np.searchsorted(job.table_rows, drawn(job).classes)
-
-
-OPERATOR = Operator(
-    name="sampled-softmax-loss",
-    summary="The softmax loss over each row's labels and shared log-uniform negatives.",
-    formula="""\
+OPERATOR = as_loss(
+    Operator(
+        name="sampled-softmax-loss",
+        summary="The softmax loss over each row's labels and shared log-uniform negatives.",
+        formula="""\
 Loss = softmax-cross-entropy(sample-logits(X·Wᵀ + Bias, Labels))
 Only the rows of W for the labels and the negatives are used.""",
-    inputs=(
-        Tensor("X", "N D", "the features", grad=True),
-        Tensor("W", "K D", "a row for each class", role=Role.TABLE, grad=True),
-        Tensor("Bias", "K 1", "a bias for each class", role=Role.TABLE, optional=True, grad=True),
-        LABELS,
-    ),
-    outputs=(Tensor("Loss", "N 1", "the loss"),),
-    attributes=(*SAMPLING, SPARSE),
-    differentiated="Loss",
-    loss="Loss",
-    sparse="W",
-    plan=plan,
-    table_rows=table_rows,
+        inputs=(FEATURES, CLASS_ROWS, CLASS_BIAS, LABELS),
+        outputs=(Tensor("Loss", "N 1", "the loss"),),
+        attributes=(*SAMPLING, SPARSE),
+        sparse="W",
+        infer=infer,
+        table_rows=table_rows,
+    )
 )

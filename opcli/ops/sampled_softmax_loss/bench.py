@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from opcli.ops.case import Attrs, Peer, Rng, Tensors, Workload, normal, zipf
+from opcli.ops.case import Attrs, Peer, Rng, Tensors, Workload, is_plain, normal, on_device, zipf
 from opcli.ops.sample_logits.bench import drawn_beforehand
 from opcli.ops.softmax_cross_entropy.bench import torch_loss
 
@@ -21,10 +21,12 @@ WORKLOADS = (
 )
 
 
-def with_torch(torch: Any, t: dict[str, Any], attrs: Attrs) -> Peer:
+def with_torch(torch: Any, t: dict[str, Any], attrs: Attrs) -> Peer | None:
+    if not is_plain(t, attrs):
+        return None
     x, labels, true = t["X"], t["Labels"], t["Labels"].numel()
-    ready = drawn_beforehand(labels.cpu().numpy(), len(t["W"]), attrs, f"f{x.element_size()}")
-    listed, log_q, label_log_q = (torch.as_tensor(array, device=x.device) for array in ready)
+    ready = drawn_beforehand(labels.cpu().numpy(), len(t["W"]), attrs, np.float64)
+    listed, log_q, label_log_q = (on_device(torch, array, x) for array in ready)
     columns = torch.arange(labels.shape[1], device=x.device).expand(len(x), -1)
 
     def forward() -> Any:

@@ -8,25 +8,31 @@ from opcli.ops.formulas import row_sparse
 from opcli.ops.sample_logits.reference import correct, sample
 from opcli.ops.softmax_cross_entropy import reference as softmax
 
+COLUMNS = {"ignore_index": -1}
+
 
 def _sampled(t: Tensors, attrs: Attrs) -> tuple[Array, Array, Tensors]:
     """The classes in use, each sample's place among them, and the inputs of the softmax."""
-    samples, q = sample(t["Labels"], len(t["W"]), attrs)
-    used, place = np.unique(samples, return_inverse=True)
-    logits = t["X"] @ t["W"][used].T + (t["Bias"][used].T if "Bias" in t else 0)
-    corrected = correct(np.take_along_axis(logits, place, 1), samples, q, t["Labels"], attrs)
-    return used, place, {"Logits": corrected, "Label": np.tile(np.arange(t["Labels"].shape[1]), (len(samples), 1))}
+    counts, true = t["Labels"] != attrs["ignore_index"], t["Labels"].shape[1]
+    labels = np.where(counts, t["Labels"], t["Labels"].max(1, keepdims=True, where=counts, initial=0))
+    samples, q = sample(labels, len(t["W"]), attrs)
+    listed = sample(np.zeros((1, 0), np.int64), len(t["W"]), attrs)[0]
+    used = np.union1d(labels, listed)
+    place, logits = np.searchsorted(used, samples), t["X"] @ t["W"][used].T + (t["Bias"][used].T if "Bias" in t else 0)
+    corrected = correct(np.take_along_axis(logits, place, 1), samples, q, labels, attrs)
+    corrected[:, :true][~counts] = -np.inf
+    return used, place, {"Logits": corrected, "Label": np.where(counts, np.arange(true), -1)}
 
 
 def forward(t: Tensors, attrs: Attrs, compat: bool) -> Tensors:
-    return softmax.forward(_sampled(t, attrs)[2], {}, compat)
+    return softmax.forward(_sampled(t, attrs)[2], COLUMNS, compat)
 
 
 def gradient(t: Tensors, attrs: Attrs, compat: bool) -> Tensors:
     used, place, inner = _sampled(t, attrs)
     dz, dw, dbias = np.zeros((len(place), len(used))), np.zeros(t["W"].shape), np.zeros((len(t["W"]), 1))
-    back = softmax.gradient(inner | {"Loss@GRAD": t["Loss@GRAD"]}, {}, compat)["Logits@GRAD"]
+    back = softmax.gradient(inner | {"Loss@GRAD": t["Loss@GRAD"]}, COLUMNS, compat)["Logits@GRAD"]
     np.add.at(dz, (np.arange(len(dz))[:, None], place), back)
     dw[used], dbias[used, 0] = dz.T @ t["X"], dz.sum(0)
-    results = {"X@GRAD": dz @ t["W"][used]} | (row_sparse("W@GRAD", dw, used) if attrs["is_sparse"] else {"W@GRAD": dw})
-    return results | ({"Bias@GRAD": dbias} if "Bias" in t else {})
+    table = row_sparse("W@GRAD", dw, used if len(dz) else used[:0]) if attrs["is_sparse"] else {"W@GRAD": dw}
+    return {"X@GRAD": dz @ t["W"][used], **table} | ({"Bias@GRAD": dbias} if "Bias" in t else {})

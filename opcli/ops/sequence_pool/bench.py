@@ -5,17 +5,25 @@ from typing import Any
 
 import numpy as np
 
-from opcli.host import Array
-from opcli.ops.case import Attrs, Peer, Rng, Tensors, Workload, normal, offsets
-from opcli.ops.sequence_pool import POWERS
+from opcli.host import Array, distinct
+from opcli.ops.case import Attrs, Peer, Rng, Tensors, Workload, is_plain, normal, offsets, padding_mask
+from opcli.ops.sequence_pool import ROOTS
+
+
+def geometric(rng: Rng, rows: int, length: int, longest: float = 0) -> Array:
+    """Offsets for geometric lengths, after one sequence that holds the share `longest` of all rows."""
+    lengths = np.append(int(rows * longest), rng.geometric(1 / length, 2 * rows // length + 1))
+    return distinct(np.append(offsets(lengths).clip(max=rows), rows))
+
+
+def padded(rng: Rng, rows: int, width: int, length: int) -> tuple[Tensors, Attrs]:
+    lead = -(-rows // length), length
+    return {"X": normal(rng, *lead, width), "Mask": padding_mask(rng, *lead)[:, :, None]}, {"pooltype": "AVERAGE"}
 
 
 def sequences(pooltype: str, longest: float = 0) -> Callable[..., tuple[Tensors, Attrs]]:
-    """Geometric lengths, after one sequence that holds the share `longest` of all rows."""
-
     def build(rng: Rng, rows: int, width: int, length: int) -> tuple[Tensors, Attrs]:
-        lengths = np.append(int(rows * longest), rng.geometric(1 / length, 2 * rows // length + 1))
-        cuts = np.unique(np.append(offsets(lengths).clip(max=rows), rows))
+        cuts = geometric(rng, rows, length, longest)
         return {"X": normal(rng, rows, width), "X@LOD0": cuts}, {"pooltype": pooltype}
 
     return build
@@ -26,21 +34,22 @@ WORKLOADS = (
     Workload("narrow", sequences("AVERAGE"), {"rows": 8_000_000, "width": 6, "length": 8}),
     Workload("skewed", sequences("SQRT", 0.75), {"rows": 600_000, "width": 96, "length": 15}),
     Workload("max", sequences("MAX"), {"rows": 400_000, "width": 100, "length": 40}),
+    Workload("half", sequences("SUM"), {"rows": 500_000, "width": 192, "length": 25}, "float16"),
+    Workload("padded", padded, {"rows": 96_000, "width": 768, "length": 200}, "bfloat16"),
+    Workload("small", sequences("SUM"), {"rows": 1000, "width": 48, "length": 15}),
 )
 
 
-def _offsets(t: dict[str, Any]) -> Any:
-    return t[f"X@LOD{sum(name.startswith('X@LOD') for name in t) - 1}"]
-
-
 def with_numpy(t: Tensors, attrs: Attrs) -> Peer | None:
-    x, cuts, pooltype = t["X"], _offsets(t), attrs["pooltype"]
+    if not is_plain(t, attrs):
+        return None
+    x, cuts, pooltype = t["X"], t["X@LOD0"], attrs["pooltype"]
     lengths = np.diff(cuts)
     if not lengths.all() or pooltype in ("FIRST", "LAST"):  # reduceat knows no empty sequence
         return None
     if pooltype == "MAX":
         return Peer(lambda: np.maximum.reduceat(x, cuts[:-1]))
-    scale = (lengths ** -POWERS[pooltype]).astype(x.dtype).reshape(-1, *[1] * (x.ndim - 1))
+    scale = (lengths ** (-ROOTS[pooltype] / 2)).astype(x.dtype).reshape(-1, *[1] * (x.ndim - 1))
 
     def gradient() -> list[Array]:
         return [np.repeat(t["Out@GRAD"] * scale, lengths, 0)]
@@ -48,8 +57,18 @@ def with_numpy(t: Tensors, attrs: Attrs) -> Peer | None:
     return Peer(lambda: np.add.reduceat(x, cuts[:-1]) * scale, gradient)
 
 
-def with_torch(torch: Any, t: dict[str, Any], attrs: Attrs) -> Peer:
-    x, cuts, pooltype = t["X"], _offsets(t), attrs["pooltype"]
+def _masked_mean(torch: Any, x: Any, mask: Any) -> Peer:
+    def by_product() -> Any:
+        return torch.bmm(mask.transpose(1, 2).to(x.dtype), x)[:, 0] / mask.sum(1)
+
+    return Peer(lambda: (x * mask.to(x.dtype)).sum(1) / mask.sum(1), other=by_product)
+
+
+def with_torch(torch: Any, t: dict[str, Any], attrs: Attrs) -> Peer | None:
+    if not is_plain(t, attrs):
+        is_mean = attrs["pooltype"] == "AVERAGE" and t["X"].ndim == t["Mask"].ndim == 3 and t["Mask"].any(1).all()
+        return _masked_mean(torch, t["X"], t["Mask"]) if is_mean else None
+    x, cuts, pooltype = t["X"], t["X@LOD0"], attrs["pooltype"]
     rows, lengths = torch.arange(len(x), device=x.device), cuts.diff()[:, None]
     chosen, has_empty = (cuts[:-1] if pooltype == "FIRST" else cuts[1:] - 1).clip(0, len(x) - 1), not lengths.all()
     scale, mode = lengths.clip(1).to(x.dtype).rsqrt(), {"MAX": "max", "AVERAGE": "mean"}.get(pooltype, "sum")
@@ -64,4 +83,10 @@ def with_torch(torch: Any, t: dict[str, Any], attrs: Attrs) -> Peer:
         out = out * scale if pooltype == "SQRT" else out
         return (out.masked_fill(lengths == 0, attrs["pad_value"]) if has_empty else out).reshape(-1, *x.shape[1:])
 
-    return Peer(forward)
+    def by_index() -> Any:  # on a GPU, embedding_bag walks a long sequence with a few threads
+        flat = x.reshape(len(x), -1)
+        out = flat.new_zeros(len(lengths), flat.shape[1]).index_add(0, owners, flat)
+        return (out * scale ** ROOTS[pooltype] if ROOTS[pooltype] else out).reshape(-1, *x.shape[1:])
+
+    owners, adds = torch.repeat_interleave(lengths[:, 0]), pooltype in ROOTS and not has_empty and x.element_size() > 2
+    return Peer(forward, compiles=False, other=by_index if adds else None)

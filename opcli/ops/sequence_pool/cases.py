@@ -4,29 +4,67 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from opcli.ops.case import Case, Rng, Tensors, offsets
+from opcli.host import Array
+from opcli.ops.case import BEYOND_16_BITS, Case, Refusal, Rng, Tensors, changed, offsets, size
+
+POOLTYPES = "SUM", "AVERAGE", "SQRT", "MAX", "FIRST", "LAST"
+
+
+def _batch(rng: Rng, lengths: list[int] | Array, *row: int) -> Tensors:
+    return {"X": rng.normal(size=(sum(lengths), *row)), "X@LOD0": offsets(lengths)}
 
 
 def cases(rng: Rng) -> Iterator[Case]:
-    def batch(lengths: list[int], *row: int) -> Tensors:
-        return {"X": rng.normal(size=(sum(lengths), *row)), "X@LOD0": offsets(lengths)}
-
-    for pooltype in ("SUM", "AVERAGE", "SQRT", "MAX", "FIRST", "LAST"):
+    for pooltype in POOLTYPES:
         name, attrs = pooltype.lower(), {"pooltype": pooltype}
-        yield Case(f"{name}-empty-sequences", batch([0, 3, 0, 0, 1, 9, 0], 11), {**attrs, "pad_value": 2.5})
-        nested = batch([2, 1, 4, 0, 3], 2, 3)
+        yield Case(f"{name}-empty-sequences", _batch(rng, [0, 3, 0, 0, 1, 8, 0], 11), {**attrs, "pad_value": 2.5})
+        nested = _batch(rng, [2, 1, 4, 0, 3], 6)
         nested |= {"X@LOD1": nested["X@LOD0"], "X@LOD0": offsets([2, 0, 3])}
         yield Case(f"{name}-two-levels", nested, attrs)
-        yield Case(f"{name}-one-axis", batch([1, 90, 2, 67]), attrs)
-        yield Case(f"{name}-narrow", batch([2, 40, 21, 1], 3), attrs)
-        yield Case(f"{name}-wide", batch([1, 4, 2], 67), attrs)
-        yield Case(f"{name}-no-rows", batch([0, 0], 3), {**attrs, "pad_value": -1.0}, smooth=False)
-    yield Case("sum-no-sequences", batch([], 3), {"pooltype": "SUM"}, smooth=False)
-    ties = batch([6, 1, 12], 17)
-    yield Case("max-ties", {**ties, "X": ties["X"].round()}, {"pooltype": "MAX"})
-    yield Case("max-is-test", batch([3, 2], 4), {"pooltype": "MAX", "is_test": True})
-    odd = batch([3, 3, 12], 5)
+        yield Case(f"{name}-three-axes", _batch(rng, [2, 0, 5], 2, 3), attrs, extension=True)
+        yield Case(f"{name}-one-axis", _batch(rng, [1, 90, 2, 67]), attrs, extension=True)
+        yield Case(f"{name}-narrow", _batch(rng, [2, 40, 21, 1], 3), attrs)
+        yield Case(f"{name}-wide", _batch(rng, [1, 4, 2], 67), attrs)
+        yield Case(f"{name}-very-wide", _batch(rng, [3, 1, 2], 1100), attrs)
+        yield Case(f"{name}-long", _batch(rng, [33, 257, 0, 1025, 1, 4100], 2), attrs)
+        yield Case(f"{name}-many-sequences", _batch(rng, rng.integers(0, 4, 1100), 2), attrs)
+        yield Case(f"{name}-no-rows", _batch(rng, [0, 0], 3), {**attrs, "pad_value": -1.0}, smooth=False)
+    for pooltype in ("AVERAGE", "MAX"):
+        many = changed(_batch(rng, [BEYOND_16_BITS, 5], 1), "X", BEYOND_16_BITS - 1, 9)
+        yield Case(f"{pooltype.lower()}-many-rows", many, {"pooltype": pooltype})
+        extreme = _batch(rng, [4, 3, 5], 4)
+        extreme["X"] = -np.abs(extreme["X"]) * [1e36, 1e-30, 1e25, 1]
+        yield Case(f"{pooltype.lower()}-extreme-values", extreme, {"pooltype": pooltype}, smooth=False)
+    yield Case("sum-no-sequences", _batch(rng, [], 3), {"pooltype": "SUM"}, smooth=False)
+    ties = _batch(rng, [6, 1, 12, 300], 17)
+    yield Case("max-ties", {**ties, "X": ties["X"].round().clip(max=1)}, {"pooltype": "MAX"}, smooth=False)
+    yield Case("max-is-test", _batch(rng, [3, 2], 4), {"pooltype": "MAX", "is_test": True})
+    odd = _batch(rng, [3, 3, 12], 5)
     odd["X"][[0, 1, 2, 5, 11, 14], [0, 1, 1, 2, 0, 0]] = np.nan
     odd["X"][3:6, 3], odd["X"][7, 4] = -np.inf, np.inf
     yield Case("max-nan-and-infinity", odd, {"pooltype": "MAX"})
     yield Case("sum-nan-and-infinity", odd, {"pooltype": "SUM"})
+
+
+def random_lengths(rng: Rng, rows: int) -> Array:
+    return np.diff(np.sort(np.append([0, rows], rng.integers(0, rows + 1, size(rng, rows) - 1))))
+
+
+def random(rng: Rng) -> Case:
+    width, attrs = size(rng, 1100), {"pooltype": str(rng.choice(POOLTYPES)), "pad_value": float(rng.integers(-1, 2))}
+    return Case("random", _batch(rng, random_lengths(rng, size(rng, 60_000 // width)), width), attrs)
+
+
+def refusals(rng: Rng) -> Iterator[Refusal]:
+    good = _batch(rng, [2, 0, 3], 2)
+    index = {"MaxIndex": np.array([[0, 1], [-1, -1], [2, 4]])}
+    for grad in (False, True):
+        yield Refusal("begin with 0", changed(good, "X@LOD0", 0, 1), {}, grad)
+        yield Refusal("never fall", changed(good, "X@LOD0", 2, 1), {}, grad)
+        yield Refusal("must cover all 5 rows", changed(good, "X@LOD0", 3, 9), {}, grad)
+    yield Refusal("X_starts", good | {"X@LOD0": good["X@LOD0"][:-1]}, {})
+    yield Refusal("needs X@LOD0", {"X": good["X"]}, {})
+    yield Refusal("one of AVERAGE", good, {"pooltype": "median"})
+    yield Refusal("no pooltype is given", good | index, {}, True)
+    yield Refusal("holds rows 2 to 4", changed(good | index, "MaxIndex", (2, 0), 1), {"pooltype": "MAX"}, True)
+    yield Refusal("is empty", changed(good | index, "MaxIndex", (1, 1), 0), {"pooltype": "MAX"}, True)

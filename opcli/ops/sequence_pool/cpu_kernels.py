@@ -1,23 +1,24 @@
-"""The CPU loops of sequence-pool.
+"""The CPU loops of pooling that read or write every row.
 
-Row numbers count from the start of the whole tensor, and `x` holds its rows from `first` on. Sums read `x` in a
-straight line, which is what memory serves fastest. The maximum has more to carry, so it takes a band of rows one
-vector of columns at a time, in registers, while a prefetch runs in a straight line ahead of it.
+Sums read the rows in a straight line, which is what memory serves fastest, and add them in float64. The maximum has
+more to carry, so it takes a band of rows one vector of columns at a time, in registers, while a prefetch runs in a
+straight line ahead of it. The kernels go over the items of a `Cut`, and may overwrite the results of long sequences.
 """
 
 import math
 
 import numpy as np
 
-from opcli.host import Array
-from opcli.kernels.jit import helper, kernel
-from opcli.kernels.simd import (
-    LANES,
+from opcli.kernels import LANES
+from opcli.kernels.primitives import (
+    Matrix,
+    Vector,
     cast,
     load,
     load_whole,
     prefetch,
     prefetch_vector,
+    present,
     store,
     store_over,
     store_whole,
@@ -25,221 +26,214 @@ from opcli.kernels.simd import (
     until_aligned,
     where,
 )
+from opcli.kernels.scalars import last_at_most
+from opcli.ops.sequence_pool.rows import BAD, Cut, Pooled, Rows, Rule, claim, divisor, end_row, length, source
 
 BAND = 2048  # entries
 AHEAD = 4096  # entries
-NEAR = 512  # entries; enough where the reads themselves run in a straight line
+NEAR = 2048  # bytes; enough where the reads themselves run in a straight line
+LOOKUPS = 24  # rows of a table that are on their way at a time
 
 
-@helper
-def divisor(length: int, power: float) -> float:
-    return 1.0 if power == 0 else length if power == 1 else math.sqrt(length)
+def _look_ahead(rows: Rows, r: int) -> None:
+    """Start to fetch the table's row for a later id."""
+    row = source(rows, r + LOOKUPS) if r + LOOKUPS < len(rows.ids) else -1
+    if present(rows.ids) and row >= 0:
+        size = min(rows.values.shape[1], 512 // rows.values.itemsize)
+        for c in range(0, size, 64 // rows.values.itemsize):
+            prefetch(rows.values, row, c)
+        prefetch(rows.values, row, size - 1)
 
 
-@helper
-def divided(total: Array, count: float, out: Array) -> Array:
-    """Rounding to float32 hides the error of a reciprocal, which is much quicker."""
-    return total / count if out.itemsize == 8 else total * (1 / count)
+def _term(rows: Rows, r: int, values: Vector) -> Vector:
+    return cast(values, np.float64) * rows.weights[r, 0] if present(rows.weights) else cast(values, np.float64)
 
 
-@kernel
+def _deliver(total: Vector, item: int, c: int, cut: Cut, rule: Rule, out: Pooled, pieces: Pooled, stop: int) -> None:
+    if item < cut.slots:
+        store(pieces.values, item, c, total)
+        return
+    count = length(cut, item - cut.slots)
+    scale = divisor(float(count), rule.roots, 1.0)
+    # Rounding to float32 hides the error of a reciprocal, which is much quicker.
+    pooled = total / scale if out.values.itemsize == 8 else total * (1 / scale)
+    store_over(
+        out.values,
+        item - cut.slots,
+        c,
+        pooled if count else cast(cast(rule.pad, out.values), np.float64),
+        stop - cut.slots,
+    )
+
+
 def add_narrow(
     start: int,
     stop: int,
-    x: Array,
-    first: int,
-    begins: Array,
-    ends: Array,
-    longest: int,
-    power: float,
-    pad: float,
-    sums: Array,
-    out: Array,
-    flat: Array,
-) -> None:
-    """As `add`, for rows that fit one vector. `flat` is `x` as one row."""
-    width = x.shape[1]
-    packed = LANES // width
-    for s in range(start, stop):
-        begin, end = begins[s] - first, ends[s] - first
-        if begin < 0 or end > len(x) or end - begin > longest:
+    rows: Rows,
+    cut: Cut,
+    rule: Rule,
+    out: Pooled,
+    pieces: Pooled,
+    owners: Matrix,
+    flat: Matrix,
+    sums: Matrix,
+) -> int:
+    """For rows that fit one vector. `flat` is `rows.values` as one row.
+
+    Lanes past the width hold the rows that follow. Nothing looks at them, so they need no mask.
+    """
+    width = out.values.shape[1]
+    packed = LANES // max(width, 1)
+    for item in range(start, stop):
+        s, begin, end = claim(cut, item, owners)
+        if s < 0:
             continue
-        # Lanes past the width hold the rows that follow. Nothing looks at them, so they need no mask.
-        total, at = cast(0, sums), begin * width
-        if packed > 1 and end - begin > 4 * packed:  # add several rows side by side, then fold the copies
-            while at + packed * width <= end * width:
-                prefetch_vector(flat, 0, at + AHEAD)
-                total += cast(load(flat, 0, at), sums)
-                at += packed * width
+        total = cast(0, sums)
+        if not (present(rows.mask) or present(rows.ids)) and packed > 1 and end - begin > 4 * packed:
+            while begin + packed <= end:  # add several rows side by side, then fold the copies
+                prefetch_vector(flat, 0, begin * width + AHEAD)
+                total += cast(load(flat, 0, begin * width), sums)
+                begin += packed
             store(sums, 0, 0, total)
             for copy in range(1, packed):
                 total += load(sums, 0, copy * width)
-        while at < end * width:
-            prefetch_vector(flat, 0, at + AHEAD)
-            total += cast(load(flat, 0, at), sums)
-            at += width
-        pooled = divided(total, divisor(end - begin, power), out) if end > begin else cast(pad, sums)
-        store_over(out, s, 0, pooled, stop)
+        for r in range(begin, end):
+            _look_ahead(rows, r)
+            if not present(rows.ids):
+                prefetch(flat, 0, r * width + AHEAD)
+            row = source(rows, r)
+            if row >= 0:
+                total += _term(rows, r, load(flat, 0, row * width))
+            elif row == BAD:
+                return item
+        _deliver(total, item, 0, cut, rule, out, pieces, stop)
+    return -1
 
 
-@kernel
+def _fetch(rows: Rows, r: int, row: int, c: int) -> Vector:
+    if not present(rows.ids):
+        prefetch_vector(rows.values, row, c + max(NEAR // rows.values.itemsize, 4 * rows.values.shape[1]))
+    return _term(rows, r, load(rows.values, row, c))
+
+
 def add(
-    start: int,
-    stop: int,
-    x: Array,
-    first: int,
-    begins: Array,
-    ends: Array,
-    longest: int,
-    power: float,
-    pad: float,
-    sums: Array,
-    out: Array,
-) -> None:
-    """Sum, in float64, each sequence that lies in `x` and has at most `longest` rows.
-
-    The rows of `out` for the other sequences are spoilt. `sums` has a vector to spare.
-    """
-    width = x.shape[1]
-    for s in range(start, stop):
-        begin, end = begins[s] - first, ends[s] - first
-        if begin < 0 or end > len(x) or end - begin > longest:
+    start: int, stop: int, rows: Rows, cut: Cut, rule: Rule, out: Pooled, pieces: Pooled, owners: Matrix, sums: Matrix
+) -> int:
+    """Four rows go into each pass over `sums`, which has a vector to spare."""
+    width = out.values.shape[1]
+    for item in range(start, stop):
+        s, begin, end = claim(cut, item, owners)
+        if s < 0:
             continue
         for c in range(0, width, LANES):
             store_whole(sums, 0, c, 0)
-        for row in range(begin, end):
-            for c in range(0, width, LANES):
-                prefetch_vector(x, row, c + NEAR)
-                store_whole(sums, 0, c, load_whole(sums, 0, c) + cast(load(x, row, c), sums))
-        count = divisor(end - begin, power)
+        for r in range(begin, end, 4):
+            for k in range(r, min(r + 4, end)):
+                _look_ahead(rows, k)
+            if r + 4 <= end:
+                r0, r1, r2, r3 = source(rows, r), source(rows, r + 1), source(rows, r + 2), source(rows, r + 3)
+                if r0 | r1 | r2 | r3 >= 0:
+                    for c in range(0, width, LANES):
+                        total = load_whole(sums, 0, c) + _fetch(rows, r, r0, c) + _fetch(rows, r + 1, r1, c)
+                        store_whole(sums, 0, c, total + _fetch(rows, r + 2, r2, c) + _fetch(rows, r + 3, r3, c))
+                    continue
+            for k in range(r, min(r + 4, end)):
+                row = source(rows, k)
+                if row == BAD:
+                    return item
+                for c in range(0, width if row >= 0 else 0, LANES):
+                    store_whole(sums, 0, c, load_whole(sums, 0, c) + _fetch(rows, k, row, c))
         for c in range(0, width, LANES):
-            store_over(out, s, c, divided(load_whole(sums, 0, c), count, out) if end > begin else cast(pad, sums), stop)
+            _deliver(load_whole(sums, 0, c), item, c, cut, rule, out, pieces, stop)
+    return -1
 
 
-@kernel
 def maximum(
     start: int,
     stop: int,
-    x: Array,
-    first: int,
-    begins: Array,
-    ends: Array,
-    longest: int,
-    nan_wins: bool,
-    heads: Array,
-    pad: float,
-    values: Array,
-    rows: Array,
-    out: Array,
-    index: Array,
-) -> None:
-    """As `add`. Unless `nan_wins`, a NaN counts only in the first row of a piece that `heads` marks."""
-    width = x.shape[1]
-    band = max(BAND // width, 8)
-    for s in range(start, stop):
-        begin, end = begins[s] - first, ends[s] - first
-        if begin < 0 or end > len(x) or end - begin > longest:
+    rows: Rows,
+    cut: Cut,
+    rule: Rule,
+    out: Pooled,
+    pieces: Pooled,
+    owners: Matrix,
+    tops: Matrix,
+    places: Matrix,
+) -> int:
+    """`tops` and `places`, which have a vector to spare, carry the maxima and their rows from band to band."""
+    x, width = rows.values, out.values.shape[1]
+    band = max(BAND // max(width, 1), 8)
+    for item in range(start, stop):
+        s, begin, end = claim(cut, item, owners)
+        if s < 0:
             continue
-        is_head, top, ahead = len(heads) == 0 or heads[s], begin, begin * width + AHEAD
+        head, top, ahead = end_row(cut, s, False) - cut.first, begin, begin * width + AHEAD
+        head_row = source(rows, head) if begin <= head < end else -1
         while True:
             bottom = min(top + band, end)
+            for r in range(top, bottom if present(rows.ids) else top):
+                _look_ahead(rows, r)
+                if source(rows, r) == BAD:
+                    return item
             for c in range(0, width, LANES):
-                best, where_best, step = cast(-math.inf, x), cast(0, rows), min(width - c, LANES)
+                best, place, step = cast(-math.inf, tops), cast(-1, places), min(width - c, LANES)
                 if top > begin:
-                    best, where_best = load(values, 0, c), load(rows, 0, c)
-                elif begin == end:
-                    best = cast(pad, x)
-                elif is_head:
-                    best = load(x, begin, c)
-                for row in range(top, bottom):
-                    prefetch_vector(x, 0, ahead)
-                    ahead += step
-                    value = load(x, row, c)
-                    better = ~(value <= best) & (best == best) if nan_wins else value > best
-                    best, where_best = where(better, value, best), where(better, row - begin, where_best)
+                    best, place = load_whole(tops, 0, c), load_whole(places, 0, c)
+                elif head_row >= 0:
+                    best, place = load(x, head_row, c), cast(head - begin, places)
+                for r in range(top, bottom):
+                    row = source(rows, r)
+                    if row >= 0:
+                        if not present(rows.ids):
+                            prefetch_vector(x, 0, ahead + (r - top) * step)
+                        value = load(x, row, c)
+                        better = ~(value <= best) & (best == best) if rule.nan_wins else value > best
+                        best, place = where(better, value, best), where(better, r - begin, place)
+                ahead += (bottom - top) * step
                 if bottom < end:
-                    store(values, 0, c, best)
-                    store(rows, 0, c, where_best)
+                    store_whole(tops, 0, c, best)
+                    store_whole(places, 0, c, place)
+                    continue
+                index = where(cast(place, np.int64) < 0, -1, cast(place, np.int64) + (cut.first + begin))
+                if item < cut.slots:
+                    store(pieces.values, item, c, best)
+                    store(pieces.chosen, item, c, index)
                 else:
-                    store_over(out, s, c, best, stop)
-                    if len(index):
-                        store_over(index, s, c, cast(where_best, index) + (begins[s] if end > begin else -1), stop)
+                    store_over(out.values, s, c, best if head_row >= 0 else cast(rule.pad, tops), stop - cut.slots)
+                    if present(out.chosen):
+                        store_over(out.chosen, s, c, index, stop - cut.slots)
             if bottom == end:
                 break
             top = bottom
+    return -1
 
 
-@kernel
-def pick(start: int, stop: int, x: Array, first: int, offsets: Array, last: bool, pad: float, out: Array) -> None:
-    """Copy each sequence's first or last row, if it lies in `x`."""
-    for s in range(start, stop):
-        if s + 8 < stop:
-            prefetch(x, offsets[s + 8 + last] - last - first, 0)
-        row, empty = offsets[s + last] - last - first, offsets[s] == offsets[s + 1]
-        if empty or 0 <= row < len(x):
-            for c in range(0, x.shape[1], LANES):
-                store(out, s, c, cast(pad, x) if empty else load(x, row, c))
-
-
-@kernel
-def spread(
-    start: int, stop: int, dy: Array, first: int, offsets: Array, power: float, rows: int, tile: Array, flat: Array
-) -> None:
+def spread(start: int, stop: int, mask: Matrix, cut: Cut, roots: int, dy: Matrix, flat: Matrix, tile: Matrix) -> None:
     """Over rows of the gradient, `flat` as one row: each gets its sequence's `dy`, scaled.
 
-    `rows` of them at a time are laid out in `tile`, which has a vector to spare, and streamed from there.
+    `cut.tile` of them at a time are laid out in `tile`, which has a vector to spare, and streamed from there.
     """
-    s, above, width = 0, len(dy), dy.shape[1]
-    while above - s > 1:
-        middle = (s + above) >> 1
-        if offsets[middle] - first <= start:
-            s = middle
-        else:
-            above = middle
-    for top in range(start, stop, rows):
-        row, bottom = top, min(top + rows, stop)
+    s, width = last_at_most(cut.offsets, len(dy), cut.first + start), dy.shape[1]
+    for top in range(start, stop, cut.tile):
+        row, bottom = top, min(top + cut.tile, stop)
         while row < bottom:
-            end = min(offsets[s + 1] - first, bottom)
-            scale = cast(1 / divisor(offsets[s + 1] - offsets[s], power), dy)
+            end = min(cut.offsets[s + 1] - cut.first, bottom)
+            scale = cast(1 / divisor(float(length(cut, s)), roots, 1.0), dy)
             for c in range(0, width, LANES):
                 if c and c + LANES > width:  # overlap the columns before, since spilling over would spoil a row
                     c = width - LANES
-                slope, at = load(dy, s, c) * scale, (row - top) * width + c
-                while at < (end - top) * width:
-                    store(tile, 0, at, slope)
-                    at += width
-            row, s = end, s + (end == offsets[s + 1] - first)
+                slope = load(dy, s, c) * scale
+                for r in range(row, end):
+                    store_whole(
+                        tile, 0, (r - top) * width + c, cast(0, dy) if present(mask) and mask[r, 0] == 0 else slope
+                    )
+            row, s = end, s + (end == cut.offsets[s + 1] - cut.first)
         base, count = top * width, (bottom - top) * width
         at = min(until_aligned(flat, 0, base), count)
         for k in range(at):
             flat[0, base + k] = tile[0, k]
         while at + LANES <= count:
-            stream(flat, 0, base + at, load(tile, 0, at))
+            stream(flat, 0, base + at, load_whole(tile, 0, at))
             at += LANES
         for k in range(at, count):
             flat[0, base + k] = tile[0, k]
-
-
-@kernel
-def route(start: int, stop: int, dy: Array, first: int, offsets: Array, index: Array, dx: Array) -> int:
-    """Each entry's gradient goes to the row that `index` names."""
-    for s in range(start, stop):
-        begin, end = offsets[s], offsets[s + 1]
-        low, high = (np.int64(-1), np.int64(0)) if begin == end else (begin, end)
-        for c in range(dx.shape[1]):
-            row = index[s, c]
-            if row < low or row >= high:
-                return s
-            if first <= row < first + len(dx):
-                dx[row - first, c] = dy[s, c]
-    return -1
-
-
-@kernel
-def place(start: int, stop: int, dy: Array, first: int, offsets: Array, last: bool, dx: Array) -> None:
-    """Each sequence's gradient goes to its first or last row."""
-    for s in range(start, stop):
-        row = offsets[s + last] - last - first
-        if offsets[s] < offsets[s + 1] and 0 <= row < len(dx):
-            for c in range(0, dx.shape[1], LANES):
-                store(dx, row, c, load(dy, s, c))

@@ -1,99 +1,111 @@
 """sequence-pool on the GPU.
 
-No thread walks more than LONGEST rows. A longer sequence is cut into pieces, and their results are pooled again by
-the same kernel until one row is left. What an earlier block carried over joins them as one more piece. The pieces'
-sums are float64 on purpose: they are few, and a sequence may go on for any number of blocks.
+A thread has one vector of columns of a short sequence or of a piece. Neighbouring threads read neighbouring
+columns, and narrow sequences share a warp. No thread walks more than TILE rows.
 """
 
+import math
 from typing import Any
 
 import numpy as np
 
-from opcli.kernels.gpu import SIMULATED
-from opcli.kernels.gpu.launch import Streams
-from opcli.ops.job import Block, Pass
-from opcli.ops.sequence_pool import POWERS
-from opcli.ops.sequence_pool.cuda_kernels import SPREAD_ROWS, add, copy_rows, deliver, maximum, pick, route, spread
-from opcli.ops.sequence_pool.pieces import Pieces, cut_into_pieces, subdivide
+from opcli.kernels import LANES
+from opcli.kernels.primitives import Matrix, Vector, cast, load, present, rank, store, team, type_of, where
+from opcli.ops.job import Block
+from opcli.ops.sequence_pool import ROOTS, passes
+from opcli.ops.sequence_pool.passes import Census
+from opcli.ops.sequence_pool.rows import BAD, Cut, Pooled, Rows, Rule, claim, divisor, end_row, length, source, span
 
-PIECE, LONGEST = (3, 6) if SIMULATED else (64, 256)
-
-
-class Forward(Pass[Streams]):
-    """A result is a list: the sums alone, or the maxima and their rows."""
-
-    def prepare(self) -> None:
-        job = self.job
-        self.pooltype, self.width = job.attrs["pooltype"], int(np.prod(job.shapes["X"][1:]))
-        self.types = {"MAX": [job.dtype, job.dtypes["MaxIndex"]], "FIRST": [job.dtype]}.get(self.pooltype, [np.float64])
-        self.carried = [self.on.empty((1, self.width), dtype) for dtype in self.types]
-        self.roots = int(2 * POWERS.get(self.pooltype, 0))
-
-    def _copy(self, sources: list[Any], outs: list[Any], targets: Any = None) -> None:
-        for source, out in zip(sources, outs, strict=True):
-            if len(out):
-                self.on.run(
-                    copy_rows, source.size, source, self.on.nothing(np.int64, 1) if targets is None else targets, out
-                )
-
-    def _pool(
-        self, rows: list[Any], first: int, bounds: tuple[Any, Any], outs: list[Any], roots: int = 0, heads: Any = None
-    ) -> None:
-        gpu, threads = self.on, len(bounds[0]) * self.width
-        pad = rows[0].dtype.type(self.job.attrs["pad_value"])
-        if self.pooltype != "MAX":
-            return gpu.run(add, threads, rows[0], first, *bounds, LONGEST, roots, pad, outs[0])
-        origins = rows[1] if len(rows) > 1 else gpu.nothing(self.types[1])
-        heads = gpu.nothing(bool, 1) if heads is None else heads
-        gpu.run(maximum, threads, rows[0], origins, first, *bounds, LONGEST, not self.job.compat, heads, pad, *outs)
-
-    def _merge(self, block: Block, pieces: Pieces) -> list[Any]:
-        """One row for each sequence that was cut."""
-        gpu, rows, first, lead, level = self.on, [block["X"]], block.rows.start, int(block.continued), 0
-        heads = gpu.send("heads", np.isin(pieces.begins, block.offsets[pieces.sequences])) if self.job.compat else None
-        while True:
-            shape = lead + len(pieces.begins), self.width
-            partial = [gpu.scratch(f"partial {level} {k}", shape, dtype) for k, dtype in enumerate(self.types)]
-            bounds = gpu.send(f"begins {level}", pieces.begins), gpu.send(f"ends {level}", pieces.ends)
-            self._pool(rows, first, bounds, [each[lead:] for each in partial], heads=heads)
-            if lead:
-                self._copy(self.carried, partial)
-            if shape[0] == len(pieces.sequences):
-                return partial
-            groups = np.append(0, pieces.groups[1:] + lead)
-            pieces = subdivide(pieces.sequences, groups[:-1], groups[1:], PIECE)
-            rows, first, lead, heads, level = partial, 0, 0, None, level + 1
-
-    def __call__(self, block: Block) -> None:
-        gpu, x, out, offsets = self.on, block["X"], block["Out"], self.on.send("offsets", block.offsets)
-        if self.width == 0:
-            return
-        if self.pooltype in ("FIRST", "LAST"):
-            pad = self.job.dtype.type(self.job.attrs["pad_value"])
-            gpu.run(pick, out.size, x, block.rows.start, offsets, self.pooltype == "LAST", pad, out)
-            if self.pooltype == "FIRST" and block.continued:
-                self._copy(self.carried, [out])
-            elif self.pooltype == "FIRST" and block.unfinished:
-                self._copy([out[len(out) - 1 :]], self.carried)
-            return
-        outs = [out, block.tensors.get("MaxIndex", gpu.nothing(self.types[1]))] if self.pooltype == "MAX" else [out]
-        self._pool([x], block.rows.start, (offsets[: len(out)], offsets[1:]), outs, self.roots)
-        if pieces := cut_into_pieces(block, LONGEST, PIECE):
-            merged, sequences = self._merge(block, pieces), gpu.send("sequences", pieces.sequences)
-            if self.pooltype == "MAX":
-                self._copy(merged, outs, sequences)
-            else:
-                gpu.run(deliver, merged[0].size, merged[0], sequences, offsets, self.roots, out)
-            if block.unfinished:
-                self._copy([each[len(each) - 1 :] for each in merged], self.carried)
+__all__ = ["Census", "Forward", "Gradient"]
+TILE = 128  # rows
 
 
-class Gradient(Pass[Streams]):
-    def __call__(self, block: Block) -> None:
-        gpu, dy, dx, pooltype = self.on, block["Out@GRAD"], block["X@GRAD"], self.job.attrs["pooltype"]
-        common = dy, block.rows.start, gpu.send("offsets", block.offsets)
-        if pooltype in POWERS:
-            gpu.run(spread, -(-len(dx) // SPREAD_ROWS) * dx.shape[1], *common, int(2 * POWERS[pooltype]), dx)
+def _fetch(rows: Rows, r: int, end: int, c: int, nothing: Vector) -> tuple[Vector, bool]:
+    """A vector of row r, or `nothing` if that does not count; and whether its id is bad."""
+    row = source(rows, r) if r < end else -1
+    if row < 0:
+        return nothing, row == BAD
+    return load(rows.values, row, c) * rows.weights[r, 0] if present(rows.weights) else load(rows.values, row, c), False
+
+
+def add(item: int, rows: Rows, cut: Cut, rule: Rule, out: Pooled, pieces: Pooled, owners: Matrix) -> bool:
+    (s, begin, end), real, bad = claim(cut, item, owners), type_of(out.values), False
+    for c in range(rank() * LANES, out.values.shape[1] if s >= 0 else 0, team() * LANES):
+        total = zero = cast(0, out.values)
+        for r in range(begin, end, 4):  # four loads in flight
+            (v0, b0), (v1, b1) = _fetch(rows, r, end, c, zero), _fetch(rows, r + 1, end, c, zero)
+            (v2, b2), (v3, b3) = _fetch(rows, r + 2, end, c, zero), _fetch(rows, r + 3, end, c, zero)
+            total += (v0 + v1) + (v2 + v3)
+            bad |= b0 | b1 | b2 | b3
+        if item < cut.slots:
+            store(pieces.values, item, c, total)
+        elif length(cut, s):
+            store(out.values, s, c, total / divisor(real(length(cut, s)), rule.roots, real(1)))
         else:
-            index = block.tensors.get("MaxIndex", gpu.nothing(np.int32))
-            gpu.run(route, dy.size, *common, index, pooltype == "LAST", dx, gpu.fault)
+            store(out.values, s, c, rule.pad)
+    return bad
+
+
+def _higher(best: Vector, place: Vector, value: Vector, r: int, nan_wins: bool) -> tuple[Vector, Vector]:
+    better = (value > best) | ((value != value) & (best == best) & nan_wins)
+    return where(better, value, best), where(better, r, place)
+
+
+def maximum(item: int, rows: Rows, cut: Cut, rule: Rule, out: Pooled, pieces: Pooled, owners: Matrix) -> bool:
+    (s, begin, end), bad = claim(cut, item, owners), False
+    for c in range(rank() * LANES, out.values.shape[1] if s >= 0 else 0, team() * LANES):
+        head, least = end_row(cut, s, False) - cut.first, cast(-math.inf, out.values)
+        has_head = begin <= head < end
+        best = _fetch(rows, head, end, c, least)[0] if has_head else least
+        place = cast(cast(head - begin if has_head else -1, out.values), np.int32)
+        for r in range(begin, end, 4):
+            (v0, b0), (v1, b1) = _fetch(rows, r, end, c, least), _fetch(rows, r + 1, end, c, least)
+            (v2, b2), (v3, b3) = _fetch(rows, r + 2, end, c, least), _fetch(rows, r + 3, end, c, least)
+            best, place = _higher(best, place, v0, r - begin, rule.nan_wins)
+            best, place = _higher(best, place, v1, r + 1 - begin, rule.nan_wins)
+            best, place = _higher(best, place, v2, r + 2 - begin, rule.nan_wins)
+            best, place = _higher(best, place, v3, r + 3 - begin, rule.nan_wins)
+            bad |= b0 | b1 | b2 | b3
+        index = where(place < 0, -1, cast(place, np.int64) + (cut.first + begin))
+        if item < cut.slots:
+            store(pieces.values, item, c, best)
+            store(pieces.chosen, item, c, index)
+        else:
+            store(out.values, s, c, best if has_head else cast(rule.pad, out.values))
+            if present(out.chosen):
+                store(out.chosen, s, c, index)
+    return bad
+
+
+def spread(item: int, mask: Matrix, cut: Cut, roots: int, dy: Matrix, dx: Matrix) -> None:
+    (s, begin, end), real = span(cut, item), type_of(dx)
+    for c in range(rank() * LANES, dx.shape[1] if s >= 0 else 0, team() * LANES):
+        slope = load(dy, s, c) / divisor(real(length(cut, s)), roots, real(1))
+        for r in range(begin, end):
+            store(dx, r, c, cast(0, dx) if present(mask) and mask[r, 0] == 0 else slope)
+
+
+def _shape_of_teams(launcher: Any, *arrays: Any) -> dict[str, int]:
+    """These teams exchange nothing, so they can have exactly a thread for each vector of a row."""
+    lanes = launcher.lanes_for(*arrays)
+    vectors = max(arrays[0].shape[1] // lanes, 1)
+    return {"team": -(-vectors // -(-vectors // launcher.team_for(256, 256))), "lanes": lanes, "apart": True}
+
+
+class Forward(passes.Forward):
+    def tiling(self, width: int) -> tuple[int, int]:
+        return TILE, TILE
+
+    def reduce(self, rows: Rows, cut: Cut, rule: Rule, out: Pooled, pieces: Pooled, owners: Any) -> None:
+        teams = _shape_of_teams(self.launcher, out.values, rows.values, out.chosen)
+        kernel = maximum if rule.roots < 0 else add
+        self.launcher.run(kernel, cut.slots + len(out.values), 0, rows, cut, rule, out, pieces, owners, **teams)
+
+
+class Gradient(passes.Pooling):
+    def __call__(self, block: Block) -> None:
+        dy, dx, roots = block["Out@GRAD"], block["X@GRAD"], ROOTS.get(self.plan.attrs["pooltype"])
+        if roots is None:
+            return self.route(block, dx)
+        cut, teams = self.cut(block, TILE, TILE), _shape_of_teams(self.launcher, dx, dy)
+        self.launcher.run(spread, cut.slots + len(dy), 0, block.get("Mask"), cut, roots, dy, dx, **teams)

@@ -8,10 +8,6 @@ from opcli.host import Array
 from opcli.ops.case import Attrs, Tensors
 
 
-def _levels(t: Tensors) -> list[Array]:
-    return [t[f"X@LOD{level}"] for level in range(sum(name.startswith("X@LOD") for name in t))]
-
-
 def _chosen(rows: Array, pooltype: str, compat: bool) -> Array:
     """For each column, the row of the sequence that MAX, FIRST or LAST takes."""
     if pooltype != "MAX":
@@ -26,7 +22,7 @@ def _weight(length: int, pooltype: str) -> float:
 
 
 def forward(t: Tensors, attrs: Attrs, compat: bool) -> Tensors:
-    x, (*outer, offsets), pooltype = t["X"], _levels(t), attrs["pooltype"]
+    x, offsets, pooltype = t["X"], t["X@LOD0"], attrs["pooltype"]
     out = np.full((len(offsets) - 1, *x.shape[1:]), attrs["pad_value"], np.float64)
     index = np.full(out.shape, -1, np.int32)
     for s, (begin, end) in enumerate(pairwise(offsets)):
@@ -37,20 +33,17 @@ def forward(t: Tensors, attrs: Attrs, compat: bool) -> Tensors:
             out[s], index[s] = np.take_along_axis(x[begin:end], chosen[None], 0)[0], begin + chosen
         else:
             out[s] = x[begin:end].sum(0) * _weight(end - begin, pooltype)
-    results = {"Out": out, **{f"Out@LOD{level}": lod for level, lod in enumerate(outer)}}
-    return results | ({"MaxIndex": index} if pooltype == "MAX" and not attrs["is_test"] else {})
+    return {"Out": out} | ({"MaxIndex": index} if pooltype == "MAX" and not attrs.get("is_test") else {})
 
 
 def gradient(t: Tensors, attrs: Attrs, compat: bool) -> Tensors:
-    x, levels, pooltype = t["X"], _levels(t), attrs["pooltype"]
+    x, pooltype = t["X"], attrs["pooltype"]
     dx = np.zeros_like(x)
-    for s, (begin, end) in enumerate(pairwise(levels[-1])):
+    for s, (begin, end) in enumerate(pairwise(t["X@LOD0"])):
         if begin == end:
             continue
         if pooltype in ("MAX", "FIRST", "LAST"):
-            stored = pooltype == "MAX" and "MaxIndex" in t
-            chosen = t["MaxIndex"][s] - begin if stored else _chosen(x[begin:end], pooltype, compat)
-            np.put_along_axis(dx[begin:end], np.asarray(chosen)[None], t["Out@GRAD"][s], 0)
+            np.put_along_axis(dx[begin:end], _chosen(x[begin:end], pooltype, compat)[None], t["Out@GRAD"][s], 0)
         else:
             dx[begin:end] = t["Out@GRAD"][s] * _weight(end - begin, pooltype)
-    return {"X@GRAD": dx, **{f"X@GRAD@LOD{level}": lod for level, lod in enumerate(levels)}}
+    return {"X@GRAD": dx}

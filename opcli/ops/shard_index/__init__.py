@@ -1,27 +1,38 @@
 """shard-index: global indices as one shard sees them."""
 
+from typing import NamedTuple
+
 import numpy as np
 
+from opcli.errors import InputError
 from opcli.ops.declare import Attribute, Kind, Operator, Tensor
-from opcli.ops.job import Job
+from opcli.ops.plan import Inferred, Plan, Size, Specs
 
 
-def plan(job: Job) -> None:
-    index_num, nshards, shard_id = (job.attribute(name) for name in ("index_num", "nshards", "shard_id"))
+def infer(specs: Specs) -> Inferred:
+    index_num, nshards, shard_id = (specs.attribute(name) for name in ("index_num", "nshards", "shard_id"))
     if shard_id >= nshards:
-        raise job.refusal(f"shard_id is {shard_id}, outside [0, {nshards}), the shards that --nshards gives")
-    job.fix("index_num", index_num, "index_num")
-    given = job.given["X"].dtype
-    job.dtypes["Out"] = np.dtype(np.int32 if (given.kind, given.itemsize) == ("i", 4) else np.int64)
-    limits, ignored = np.iinfo(job.dtypes["Out"]), job.attrs["ignore_value"]
+        raise InputError(f"shard_id is {shard_id}, outside [0, {nshards}), the shards that --nshards gives")
+    given, ignored = specs.inputs["X"].dtype, specs.attrs["ignore_value"]
+    limits = np.iinfo(np.int32 if (given.kind, given.itemsize) == ("i", 4) else np.int64)
     if not limits.min <= ignored <= limits.max:
-        raise job.refusal(f"ignore_value is {ignored}, which does not fit the {limits.dtype} of X")
+        raise InputError(f"ignore_value is {ignored}, which does not fit the {limits.dtype} of X")
+    return Inferred({"index_num": Size(index_num, "index_num")}, dtypes={"Out": limits.dtype})
 
 
-def shard_range(job: Job) -> tuple[int, int]:
-    """The indices that belong to the shard."""
-    size, shard = -(-job["index_num"] // job.attrs["nshards"]), job.attrs["shard_id"]
-    return min(shard * size, job["index_num"]), min((shard + 1) * size, job["index_num"])
+class Shard(NamedTuple):
+    """The indices in [low, high) belong to it, of those in [0, limit)."""
+
+    low: int
+    high: int
+    limit: int
+    ignored: int
+
+
+def shard_of(plan: Plan) -> Shard:
+    limit, number = plan.attrs["index_num"], plan.attrs["shard_id"]
+    size = -(-limit // plan.attrs["nshards"])
+    return Shard(min(number * size, limit), min((number + 1) * size, limit), limit, plan.attrs["ignore_value"])
 
 
 OPERATOR = Operator(
@@ -31,13 +42,13 @@ OPERATOR = Operator(
 size = ceil(index_num / nshards)
 Out  = X mod size   where X div size = shard_id
        ignore_value elsewhere""",
-    inputs=(Tensor("X", "...", "indices in [0, index_num)", Kind.INTEGER, below="index_num", lod=slice(None)),),
-    outputs=(Tensor("Out", "...", "the indices within the shard", Kind.INTEGER, lod=slice(None)),),
+    inputs=(Tensor("X", "N ...", "indices in [0, index_num)", Kind.INTEGER, below="index_num", lod=slice(None)),),
+    outputs=(Tensor("Out", "N ...", "the indices within the shard", Kind.INTEGER, lod=slice(None)),),
     attributes=(
         Attribute("index_num", int, None, "The number of indices in all shards together.", least=1, required=True),
         Attribute("nshards", int, None, "The number of shards.", least=1, required=True),
         Attribute("shard_id", int, None, "This shard, from 0.", least=0, required=True),
         Attribute("ignore_value", int, -1, "What an index of another shard becomes."),
     ),
-    plan=plan,
+    infer=infer,
 )

@@ -11,7 +11,10 @@ def indices(rng: Rng, rows: int, classes: int) -> tuple[Tensors, Attrs]:
     return {"X": rng.integers(0, classes, (rows, 1))}, {"index_num": classes, "nshards": 7, "shard_id": 2}
 
 
-WORKLOADS = (Workload("column", indices, {"rows": 12_000_000, "classes": 3_000_000}),)
+WORKLOADS = (
+    Workload("column", indices, {"rows": 12_000_000, "classes": 3_000_000}),
+    Workload("small", indices, {"rows": 2000, "classes": 50_000}),
+)
 
 
 def _peer(where: Any, t: dict[str, Any], attrs: Attrs) -> Peer:

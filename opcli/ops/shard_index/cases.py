@@ -4,17 +4,39 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from opcli.ops.case import Attrs, Case, Rng, offsets
+from opcli.ops.case import Attrs, Case, Refusal, Rng, changed, offsets, size
+
+
+def _shards(index_num: int, nshards: int, shard_id: int) -> Attrs:
+    return {"index_num": index_num, "nshards": nshards, "shard_id": shard_id}
 
 
 def cases(rng: Rng) -> Iterator[Case]:
-    def shards(index_num: int, nshards: int, shard_id: int) -> Attrs:
-        return {"index_num": index_num, "nshards": nshards, "shard_id": shard_id}
-
-    yield Case("even", {"X": rng.permutation(40)[:, None]}, shards(40, 4, 1))
+    yield Case("even", {"X": rng.permutation(40)[:, None]}, _shards(40, 4, 1))
     uneven = {"X": rng.permutation(23).astype(np.int32)[:, None], "X@LOD0": offsets([4, 0, 19])}
-    yield Case("short-last-shard-int32-lod", uneven, {**shards(23, 4, 3), "ignore_value": -7})
-    yield Case("empty-shard", {"X": np.arange(5)}, shards(5, 4, 3))
-    yield Case("three-axes", {"X": rng.integers(0, 9, (5, 7, 3))}, shards(9, 2, 0))
-    yield Case("beyond-32-bits", {"X": rng.integers(0, 2**62, (37, 1))}, shards(2**62 + 1, 3, 1))
-    yield Case("no-rows", {"X": np.zeros((0, 1), np.int64)}, shards(4, 2, 0))
+    yield Case("short-last-shard-int32-lod", uneven, {**_shards(23, 4, 3), "ignore_value": -7})
+    yield Case("empty-shard", {"X": np.arange(5)[:, None]}, _shards(5, 4, 3))
+    yield Case("three-axes", {"X": rng.integers(0, 9, (5, 7, 3))}, _shards(9, 2, 0), extension=True)
+    yield Case("many-rows", {"X": rng.integers(0, 300_000, (4099, 1))}, _shards(300_000, 3, 2))
+    edges = 3 * (2**24 + 1) + np.arange(-3, 3)
+    yield Case("beyond-24-bits", {"X": edges.astype(np.int32)[:, None]}, _shards(5 * (2**24 + 1), 5, 3))
+    yield Case("beyond-32-bits", {"X": rng.integers(0, 2**62, (37, 1))}, _shards(2**62 + 1, 3, 1))
+    yield Case("no-rows", {"X": np.zeros((0, 1), np.int64)}, _shards(4, 2, 0))
+
+
+def random(rng: Rng) -> Case:
+    count, nshards = size(rng, 2**40), size(rng, 9)
+    return Case(
+        "random",
+        {"X": rng.integers(0, count, (size(rng, 9000), 1))},
+        _shards(count, nshards, int(rng.integers(nshards))),
+    )
+
+
+def refusals(rng: Rng) -> Iterator[Refusal]:
+    good = {"X": rng.integers(0, 9, (71, 1))}
+    yield Refusal("X[70, 0] is 9, outside [0, 9)", changed(good, "X", 70, 9), _shards(9, 2, 0))
+    yield Refusal("X[3, 0] is -1", changed(good, "X", 3, -1), _shards(9, 2, 0))
+    yield Refusal("shard_id is 2", good, _shards(9, 2, 2))
+    yield Refusal("needs the attribute nshards", good, {"index_num": 9, "shard_id": 0})
+    yield Refusal("does not fit", {"X": good["X"].astype(np.int32)}, _shards(9, 2, 0) | {"ignore_value": 2**31})

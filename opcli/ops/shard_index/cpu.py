@@ -2,24 +2,41 @@
 
 import numpy as np
 
-from opcli.host import Array
-from opcli.kernels.jit import kernel
+from opcli.kernels import LANES
 from opcli.kernels.launch import Threads
-from opcli.kernels.simd import LANES, any_of, cast, load, prefetch_vector, store, stream, until_aligned, where
+from opcli.kernels.primitives import (
+    Matrix,
+    Vector,
+    any_of,
+    cast,
+    load,
+    prefetch_vector,
+    store,
+    stream,
+    until_aligned,
+    where,
+)
 from opcli.ops.job import Block, Pass
-from opcli.ops.shard_index import shard_range
+from opcli.ops.shard_index import Shard, shard_of
+
+STREAMED = 1 << 19  # entries; a smaller result is better left in the cache
 
 
-@kernel
-def shard(start: int, stop: int, x: Array, low: int, high: int, limit: int, ignored: int, out: Array) -> int:
-    """Over runs of LANES entries; `x` and `out` are one row each."""
-    bad, aligned = cast(0, np.int64) < 0, until_aligned(out, 0, 0) == 0
+def renumbered(index: Vector, shard: Shard) -> tuple[Vector, Vector]:
+    """The result, and the mask of the indices that are out of range."""
+    index = cast(index, np.int64)
+    inside = (index >= shard.low) & (index < shard.high)
+    return where(inside, index - shard.low, shard.ignored), (index < 0) | (index >= shard.limit)
+
+
+def renumber(start: int, stop: int, x: Matrix, shard: Shard, out: Matrix) -> int:
+    """Over vectors; `x` and `out` are one row each."""
+    bad, streamed = cast(0, x) < 0, until_aligned(out, 0, 0) == 0 and x.shape[1] >= STREAMED
     for at in range(start * LANES, stop * LANES, LANES):
         prefetch_vector(x, 0, at + 512)
-        index = cast(load(x, 0, at), np.int64)
-        bad |= (index < 0) | (index >= limit)
-        within = where((index >= low) & (index < high), index - low, ignored)
-        if aligned and at + LANES <= x.shape[1]:
+        within, outside = renumbered(load(x, 0, at), shard)
+        bad |= outside
+        if streamed and at + LANES <= x.shape[1]:
             stream(out, 0, at, within)
         else:
             store(out, 0, at, within)
@@ -28,6 +45,5 @@ def shard(start: int, stop: int, x: Array, low: int, high: int, limit: int, igno
 
 class Forward(Pass[Threads]):
     def __call__(self, block: Block) -> None:
-        job, x, out = self.job, block["X"].reshape(1, -1), block["Out"].reshape(1, -1)
-        args = x, *shard_range(job), job["index_num"], job.attrs["ignore_value"], out
-        self.on.run(shard, -(-x.size // LANES), 2 * LANES * x.itemsize, *args)
+        x, out = block["X"].reshape(1, -1), block["Out"].reshape(1, -1)
+        self.launcher.run(renumber, -(-x.size // LANES), 2 * LANES * x.itemsize, x, shard_of(self.plan), out)

@@ -1,39 +1,32 @@
 """shard-index on the GPU."""
 
-from numba import cuda
-
-from opcli.host import Array
-from opcli.kernels.gpu import device, kernel, refuse
-from opcli.kernels.gpu.launch import Streams, flat
+from opcli.kernels import LANES
+from opcli.kernels.launch import Launcher
+from opcli.kernels.primitives import Matrix, any_of, load, rank, store, team
 from opcli.ops.job import Block, Pass
-from opcli.ops.shard_index import shard_range
+from opcli.ops.shard_index import Shard, shard_of
+from opcli.ops.shard_index.cpu import renumbered
 
 
-@device
-def within(index: int, low: int, high: int, ignored: int) -> int:
-    return index - low if low <= index < high else ignored
+def renumber(i: int, x: Matrix, first: int, shard: Shard, out: Matrix) -> bool:
+    """A thread has two vectors from `first` on, so that two loads are in flight. `x` and `out` are one row each."""
+    at = first + (2 * i * team() + rank()) * LANES
+    other = at + team() * LANES
+    if at + LANES > x.shape[1]:
+        return False
+    has_other = other + LANES <= x.shape[1]
+    a, b = load(x, 0, at), load(x, 0, other if has_other else at)
+    (a, a_bad), (b, b_bad) = renumbered(a, shard), renumbered(b, shard)
+    store(out, 0, at, a)
+    if has_other:
+        store(out, 0, other, b)
+    return any_of(a_bad | b_bad)
 
 
-@kernel
-def shard(x: Array, low: int, high: int, limit: int, ignored: int, out: Array, fault: Array) -> None:
-    """Four entries a thread, so that four loads are in flight."""
-    stride, last = cuda.gridsize(1), len(x) - 1
-    for i0 in range(cuda.grid(1), len(x), 4 * stride):
-        i1, i2, i3 = min(i0 + stride, last), min(i0 + 2 * stride, last), min(i0 + 3 * stride, last)
-        a, b, c, d = x[i0], x[i1], x[i2], x[i3]
-        if min(a, b, c, d) < 0 or max(a, b, c, d) >= limit:
-            refuse(fault, 0)
-        out[i0] = within(a, low, high, ignored)
-        if i0 + stride <= last:
-            out[i1] = within(b, low, high, ignored)
-        if i0 + 2 * stride <= last:
-            out[i2] = within(c, low, high, ignored)
-        if i0 + 3 * stride <= last:
-            out[i3] = within(d, low, high, ignored)
-
-
-class Forward(Pass[Streams]):
+class Forward(Pass[Launcher]):
     def __call__(self, block: Block) -> None:
-        job, x = self.job, flat(block["X"])
-        args = x, *shard_range(job), job["index_num"], job.attrs["ignore_value"], flat(block["Out"]), self.on.fault
-        self.on.run(shard, -(-x.size // 4), *args)
+        gpu, x, out = self.launcher, block["X"].reshape(1, -1), block["Out"].reshape(1, -1)
+        lanes, size, shard = gpu.lanes_for(x, out, peeled=True), gpu.team_for(32), shard_of(self.plan)
+        gpu.run(renumber, -(-x.size // (2 * size * lanes)), 0, x, 0, shard, out, team=size, lanes=lanes)
+        if spare := x.size % lanes:
+            gpu.run(renumber, 1, 0, x, x.size - spare, shard, out, team=size)

@@ -9,5 +9,4 @@ def forward(t: Tensors, attrs: Attrs, compat: bool) -> Tensors:
     size = (attrs["index_num"] + attrs["nshards"] - 1) // attrs["nshards"]
     shard, within = np.divmod(t["X"].astype(np.int64), size)
     out = np.where(shard == attrs["shard_id"], within, attrs["ignore_value"])
-    lod = {"Out" + name[1:]: offsets for name, offsets in t.items() if name.startswith("X@LOD")}
-    return {"Out": out.astype(np.int32 if t["X"].dtype == np.int32 else np.int64), **lod}
+    return {"Out": out.astype(np.int32 if t["X"].dtype == np.int32 else np.int64)}

@@ -1,27 +1,37 @@
-"""softmax-cross-entropy: the loss of logits at one or more hard labels."""
+"""softmax-cross-entropy: the loss of logits at one or more hard labels, or at soft ones."""
 
-from opcli.ops.declare import Kind, Operator, Tensor
-from opcli.ops.job import Job
+from dataclasses import replace
+
+from opcli.errors import InputError
+from opcli.ops.declare import Operator, Tensor
+from opcli.ops.losses import LABEL, SOFT_LABEL, as_loss, select_soft_label
+from opcli.ops.plan import Inferred, Specs
 
 
-def plan(job: Job) -> None:
-    if job["NT"] == 0 or (job["K"] == 0 and job["N"]):
-        raise job.refusal(f"{'Label' if job['NT'] == 0 else 'Logits'} has no columns, so there is no loss")
+def infer(specs: Specs) -> Inferred:
+    if not specs.attrs["soft_label"] and specs["NT"] == 0:
+        raise InputError("Label has no columns, so there is no loss")
+    if specs["K"] == 0 and specs["N"]:
+        raise InputError("Logits has no columns, so there is no loss")
+    return Inferred()
 
 
-OPERATOR = Operator(
-    name="softmax-cross-entropy",
-    summary="The cross-entropy of each row's softmax, from its logits.",
-    formula="""\
+OPERATOR = as_loss(
+    Operator(
+        name="softmax-cross-entropy",
+        summary="The cross-entropy of each row's softmax, from its logits.",
+        formula="""\
 Loss[i]        = logsumexp(Logits[i]) − mean of Logits[i, Label[i]]
-Logits@GRAD[i] = Loss@GRAD[i]·(softmax(Logits[i]) − 1/NT at each label)""",
-    inputs=(
-        Tensor("Logits", "N K", "a score for every class; else SampledLogits", grad=True),
-        Tensor("Label", "N NT", "the true classes; or SampledLabels", Kind.INDEX, also=("Labels",), below="K"),
-    ),
-    outputs=(Tensor("Loss", "N 1", "the loss"),),
-    stand_ins={"Logits": "SampledLogits", "Label": "SampledLabels"},
-    differentiated="Loss",
-    loss="Loss",
-    plan=plan,
+Logits@GRAD[i] = Loss@GRAD[i]·(softmax(Logits[i]) − 1/NT at each label)
+With soft_label, Loss[i] = −Σ Label[i]·log softmax(Logits[i]).""",
+        inputs=(
+            Tensor("Logits", "N K", "a score for every class; else SampledLogits", grad=True),
+            replace(LABEL, shape="N NT", help="the true classes; or SampledLabels"),
+        ),
+        outputs=(Tensor("Loss", "N 1", "the loss"),),
+        attributes=(SOFT_LABEL,),
+        stand_ins={"Logits": "SampledLogits", "Label": "SampledLabels"},
+        select=select_soft_label,
+        infer=infer,
+    )
 )

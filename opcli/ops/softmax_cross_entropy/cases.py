@@ -4,24 +4,52 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from opcli.ops.case import Case, Rng, Tensors
+from opcli.ops.case import BEYOND_16_BITS, Case, Refusal, Rng, Tensors, changed, size
+
+
+def _batch(rng: Rng, rows: int, classes: int, true: int = 1, scale: float = 2) -> Tensors:
+    return {"Logits": rng.normal(size=(rows, classes)) * scale, "Label": rng.integers(0, classes, (rows, true))}
 
 
 def cases(rng: Rng) -> Iterator[Case]:
-    def batch(rows: int, classes: int, true: int = 1, scale: float = 2) -> Tensors:
-        return {"Logits": rng.normal(size=(rows, classes)) * scale, "Label": rng.integers(0, classes, (rows, true))}
-
-    yield Case("plain", batch(7, 13))
-    yield Case("repeated-labels", batch(6, 3, true=4))
-    yield Case("wide", batch(2, 131))
-    yield Case("one-class", batch(2, 1))
-    yield Case("large-logits", batch(4, 20, scale=300))
+    yield Case("plain", _batch(rng, 12, 13))
+    yield Case("repeated-labels", _batch(rng, 6, 3, true=4))
+    yield Case("wide", _batch(rng, 2, 131))
+    yield Case("late-maximum", changed(_batch(rng, 3, 4200), "Logits", ([0, 1], [4199, 2050]), 110))
+    yield Case("many-rows", _batch(rng, 1100, 5))
+    yield Case("many-classes", changed(_batch(rng, 2, BEYOND_16_BITS + 1), "Label", 1, BEYOND_16_BITS))
+    yield Case("one-class", _batch(rng, 2, 1))
+    yield Case("large-logits", _batch(rng, 4, 20, scale=300))
+    low = _batch(rng, 4, 40)
+    yield Case("all-far-below-zero", low | {"Logits": low["Logits"] - 800})
     first = np.zeros((3, 1), np.int64)
     yield Case("confident-and-tied", {"Logits": np.array([[25.0, 0, 1], [3, 3, 3], [1, 4, 4]]), "Label": first})
-    masked = batch(3, 70) | {"Label": first + 69}
+    masked = _batch(rng, 3, 70) | {"Label": first + 69}
     masked["Logits"][0, :60], masked["Logits"][1, :69], masked["Logits"][2, 5:40] = -np.inf, -1e20, -1e20
     yield Case("masked", masked)
-    odd = batch(3, 5) | {"Label": first}
+    odd = _batch(rng, 3, 5) | {"Label": first}
     odd["Logits"][0, 3], odd["Logits"][1, 0] = np.nan, -np.inf
     yield Case("nan-and-impossible-label", odd)
-    yield Case("no-rows", batch(0, 4), smooth=False)
+    yield Case("no-rows", _batch(rng, 0, 4), smooth=False)
+    yield Case(
+        "some-labels-ignored", changed(_batch(rng, 5, 9, 3), "Label", ([0, 1, 1], [0, 1, 2]), -100), extension=True
+    )
+    for name, rows, classes in (("soft", 12, 5), ("soft-wide", 3, 300)):
+        soft = _batch(rng, rows, classes) | {"Label": rng.dirichlet(np.ones(classes), rows)}
+        soft["Label"][0, 1], soft["Logits"][0, 1] = 0, -np.inf
+        yield Case(name, soft, {"soft_label": True}, extension=True)
+
+
+def random(rng: Rng) -> Case:
+    rows = size(rng, 3000)
+    return Case("random", _batch(rng, rows, size(rng, 100_000 // rows, 4), size(rng, 2), size(rng, 50)))
+
+
+def refusals(rng: Rng) -> Iterator[Refusal]:
+    good = _batch(rng, 5, 4)
+    for grad in (False, True):
+        yield Refusal("Label[2, 0] is 4, outside [0, 4)", changed(good, "Label", 2, 4), {}, grad)
+        yield Refusal("ignore_index=-1", changed(good, "Label", 0, -1), {}, grad)
+    yield Refusal("looks one-hot", good | {"Label": np.eye(4, dtype=int)[[0, 1, 2, 3, 0]]}, {})
+    yield Refusal("sizes disagree", good | {"Label": good["Label"][:4]}, {})
+    yield Refusal("no columns", good | {"Label": good["Label"][:, :0]}, {})

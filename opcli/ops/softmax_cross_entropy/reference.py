@@ -7,16 +7,31 @@ from opcli.ops.case import Attrs, Tensors
 
 
 def _log_softmax(logits: Array) -> Array:
-    shifted = logits - np.nan_to_num(logits.max(1, keepdims=True, initial=-np.inf), posinf=0)
-    return shifted - np.logaddexp.reduce(shifted, 1, keepdims=True)
+    """The largest term is left out of the sum, so that a confident row keeps its digits."""
+    if logits.size == 0:
+        return logits
+    shifted = logits - logits.max(1, keepdims=True)
+    others = np.exp(shifted)
+    others[np.arange(len(logits)), logits.argmax(1)] -= 1
+    return shifted - np.log1p(others.sum(1, keepdims=True))
+
+
+def _weights(t: Tensors, attrs: Attrs) -> Array:
+    """Of each class in each row."""
+    if attrs.get("soft_label"):
+        return t["Label"]
+    weights, counts = np.zeros_like(t["Logits"]), t["Label"] != attrs["ignore_index"]
+    np.add.at(weights, (np.nonzero(counts)[0], t["Label"][counts]), 1)
+    return weights / counts.sum(1, keepdims=True)
 
 
 def forward(t: Tensors, attrs: Attrs, compat: bool) -> Tensors:
-    return {"Loss": -np.take_along_axis(_log_softmax(t["Logits"]), t["Label"], 1).mean(1, keepdims=True)}
+    weights = _weights(t, attrs)
+    return {"Loss": -np.where(weights == 0, 0, weights * _log_softmax(t["Logits"])).sum(1, keepdims=True)}
 
 
 def gradient(t: Tensors, attrs: Attrs, compat: bool) -> Tensors:
-    log_p, target = _log_softmax(t["Logits"]), np.zeros_like(t["Logits"])
-    np.add.at(target, (np.arange(len(target))[:, None], t["Label"]), 1)
-    target /= t["Label"].shape[1]
-    return {"Logits@GRAD": t["Loss@GRAD"] * np.where(target == 1, np.expm1(log_p), np.exp(log_p) - target)}
+    log_p, weights = _log_softmax(t["Logits"]), _weights(t, attrs)
+    mass = weights.sum(1, keepdims=True) if attrs.get("soft_label") and not compat else 1
+    slopes = np.where(weights == mass, np.expm1(log_p) * mass, np.exp(log_p) * mass - weights)
+    return {"Logits@GRAD": t["Loss@GRAD"] * slopes}

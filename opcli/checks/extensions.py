@@ -1,0 +1,58 @@
+"""The padded forms of a plain case. They follow from the operator's declaration, so every operator gets them."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from opcli.host import Array
+from opcli.ops.case import Attrs, Case, Refusal, Tensors, changed, offsets
+from opcli.ops.declare import MASK, Kind, Operator, Role
+from opcli.storage.spelling import level_name
+
+MASKS = np.array([[1, 1, 1, 0], [0, 1, 1, 1], [1, 0, 1, 1]]), np.array([[0, 0, 0, 0, 0, 0], [1, 1, 0, 1, 1, 1]])
+"""Padding on the right and on the left, holes, and a sequence with no row."""
+ROWS = 12
+
+
+def _masked(operator: Operator, case: Case, mask: Array, attrs: Attrs) -> Case:
+    """The rows take the mask's leading axes. Those that it leaves out hold NaN, or an index that is out of range."""
+    tensors: Tensors = {
+        name: value for name, value in case.tensors.items() if name != level_name(operator.inputs[0].name, 0)
+    }
+    for tensor in operator.inputs:
+        if tensor.role is Role.ROW and tensor.name in tensors:
+            values = tensors[tensor.name].reshape(mask.shape + tensors[tensor.name].shape[1:]).copy()
+            values[mask == 0] = np.nan if values.dtype.kind == "f" else 10**6
+            is_column = tensor.kind is not Kind.FLOAT and values.shape[2:] == (1,)
+            tensors[tensor.name] = values[:, :, 0] if is_column else values
+    return replace(case, tensors=tensors | {MASK.name: mask}, attrs=case.attrs | attrs)
+
+
+def _forms(operator: Operator, case: Case) -> Iterator[tuple[str, Case]]:
+    if operator.pools:
+        yield from ((f"padded-{number}", _masked(operator, case, mask, {})) for number, mask in enumerate(MASKS, 1))
+        return
+    yield "padded", _masked(operator, case, MASKS[0], {"shift": False})
+    yield "padded-shifted", _masked(operator, case, MASKS[1], {"shift": True})
+    lod = {level_name(operator.inputs[0].name, 0): offsets([5, 0, 1, 6])}
+    yield "lod-shifted", replace(case, tensors=case.tensors | lod, attrs=case.attrs | {"shift": True})
+    if operator.label in case.tensors and not case.attrs.get("soft_label"):
+        ignored = changed(changed(case.tensors, operator.label, [0, 7], -1), operator.inputs[0].name, [0, 7], np.nan)
+        yield "ignore-index", replace(case, tensors=ignored, attrs=case.attrs | {"ignore_index": -1})
+
+
+def padded_forms(operator: Operator, case: Case) -> Iterator[Case]:
+    """A case gets them by having exactly ROWS rows."""
+    if MASK in operator.inputs and len(case.tensors[operator.inputs[0].name]) == ROWS:
+        for name, form in _forms(operator, case):
+            yield replace(form, name=f"{case.name}-{name}", extension=True)
+
+
+def padded_refusals(operator: Operator, case: Case) -> Iterator[Refusal]:
+    for form in list(padded_forms(operator, case))[:1]:
+        for grad in (False, True):
+            yield Refusal("a mask holds only 0 and 1", changed(form.tensors, MASK.name, (1, 2), 2), form.attrs, grad)
+        yield Refusal("Mask has the shape [4, 3]", form.tensors | {MASK.name: form.tensors[MASK.name].T}, form.attrs)
+        if operator.loss:
+            yield Refusal("shifted already", form.tensors, case.attrs)

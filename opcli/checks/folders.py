@@ -1,0 +1,99 @@
+"""What `compare` holds against what: two files, or two folders file by file."""
+
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from opcli import ops
+from opcli.checks.compare import Comparison, compare_containers
+from opcli.checks.tolerance import Tolerance
+from opcli.errors import InputError, UnknownFormat
+from opcli.storage.files import SUFFIXES, Files, Location, natural, stem
+from opcli.storage.source import Container
+
+
+@dataclass
+class Comparisons:
+    files: list[Comparison] = field(default_factory=list)
+    passed_over: dict[str, str] = field(default_factory=dict)
+    """Files of a folder, each with the reason."""
+
+
+def _listing(folder: Path) -> list[Path]:
+    """Every file below it, also behind a link, unless that leads back up."""
+
+    def refuse(error: OSError) -> None:
+        raise InputError(f"{error.filename} cannot be listed: {error.strerror}") from error
+
+    found = []
+    for top, below, names in os.walk(folder, onerror=refuse, followlinks=True):
+        above = {each.resolve() for each in (Path(top), *Path(top).parents)}
+        below[:] = [name for name in below if Path(top, name).resolve() not in above]
+        found += [Path(top, name) for name in names]
+    return sorted(found, key=lambda path: natural(str(path)))
+
+
+def _twin(folder: Path, relative: Path, inside: str) -> Path | None:
+    """The file of the same name; else in another format, or under the name that `opcli run` gives its result."""
+    if (folder / relative).is_file():
+        return folder / relative
+    results = [f".{op.name}{'-grad' * inside.rstrip('/').endswith('grad')}" for op in ops.operators()]
+    names = [stem(relative) + middle + suffix for middle in ("", *results) for suffix in ("", *SUFFIXES)]
+    found = [path for name in names if (path := folder / relative.with_name(name)).is_file()]
+    if len(found) > 1:
+        raise InputError(f"{found[0]} and {found[1]} each answer to {relative}. Keep one of them")
+    return next(iter(found), None)
+
+
+def _within(files: Files, path: Path, inside: str) -> Container | None:
+    is_there = not inside.strip("/") or files.file(path).locate(inside)
+    return files.container(Location(path, inside)) if is_there else None
+
+
+def _why_not(files: Files, path: Path, inside: str) -> str:
+    """A file that is named like one of tensors must open. ._x is what macOS leaves beside x."""
+    try:
+        return "" if _within(files, path, inside) else f"it has no {inside}"
+    except UnknownFormat:
+        if path.suffix.lower() in SUFFIXES and not path.name.startswith("._"):
+            raise
+        return "it is in no format that opcli reads"
+
+
+def _folders(actual: Location, expected: Location, given: Tolerance) -> Comparisons:
+    found, used, twins = Comparisons(), set(), set()
+    for path in _listing(expected.path):
+        relative = path.relative_to(expected.path)
+        with Files() as files:
+            if reason := _why_not(files, path, expected.inside):
+                found.passed_over[str(path)] = reason
+                twins.add(actual.path / relative)
+                continue
+            used.add(twin := _twin(actual.path, relative, expected.inside))
+            theirs = _within(files, twin, actual.inside) if twin else None
+            if not twin and path.suffix == ".safetensors":  # the same model may be cut into other shards
+                theirs = files.file(folder) if (folder := (actual.path / relative).parent).is_dir() else None
+                used |= set(folder.glob("*.safetensors"))
+            found.files.append(compare_containers(theirs, files.container(Location(path, expected.inside)), given))
+            found.files[-1].actual = (
+                found.files[-1].actual or f"{Location(actual.path / relative, actual.inside)} (missing)"
+            )
+    used |= twins
+    extra = (path for path in _listing(actual.path) if path not in used)
+    found.passed_over |= {str(path): f"{expected.path} has no such file" for path in extra}
+    return found
+
+
+def compare(actual_text: str, expected_text: str, given: Tolerance) -> Comparisons:
+    with Files() as files, files.blaming_changes():
+        actual, expected = files.parse(actual_text), files.parse(expected_text)
+        sides = actual, expected
+        if all(
+            side.path.is_dir() and not (side.inside and files.file(side.path).locate(side.inside)) for side in sides
+        ):
+            found = _folders(actual, expected, given)
+        else:
+            found = Comparisons([compare_containers(files.container(actual), files.container(expected), given)])
+    if not any(comparison.tensors for comparison in found.files):
+        raise InputError(f"{expected} holds no tensor, so there is nothing to compare")
+    return found

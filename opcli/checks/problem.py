@@ -1,0 +1,91 @@
+"""An operator with its inputs in memory, as the checks and the benchmark hand them around."""
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from opcli.engine import blocks, in_memory
+from opcli.engine.blocks import Bound
+from opcli.engine.request import Request
+from opcli.host import Array, is_float, memory, named_dtype
+from opcli.ops.case import Attrs, Tensors
+from opcli.ops.declare import Operator, Role
+from opcli.storage.files import Files
+from opcli.storage.spelling import level_name, sparse_names
+
+
+@dataclass(frozen=True)
+class Problem:
+    operator: Operator
+    tensors: Tensors
+    """The forward inputs under their exact names, and perhaps the output's gradient."""
+    attrs: Attrs
+    compat: bool = False
+
+    def inputs(self, grad: bool) -> Tensors:
+        unwanted = "" if grad or not self.operator.differentiated else self.operator.incoming.name
+        return {name: value for name, value in self.tensors.items() if name != unwanted}
+
+    def request(self, grad: bool, device: str = "cpu", threads: int | None = None) -> Request:
+        compat = "paddle" if self.compat else None
+        return Request(self.operator.name, grad, flags=self.attrs, device=device, threads=threads, compat=compat)
+
+    def run(self, grad: bool, device: str = "cpu", threads: int | None = None) -> Tensors:
+        return in_memory.run(self.request(grad, device, threads), self.inputs(grad))
+
+    def bound(self, grad: bool) -> Bound:
+        return in_memory.bind(self.request(grad), self.inputs(grad), Files()).bound
+
+    def holding(self, tensors: Tensors) -> "Problem":
+        return replace(self, tensors=self.tensors | tensors)
+
+    def as_type(self, dtype: str) -> "Problem":
+        with np.errstate(over="ignore"):
+            floats = {name: value for name, value in self.tensors.items() if is_float(value.dtype)}
+            return self.holding({name: value.astype(named_dtype(dtype), copy=False) for name, value in floats.items()})
+
+
+def dense(results: Tensors, name: str) -> Array:
+    """A result in full, also if it is row-sparse."""
+    rows, height = sparse_names(name)
+    if rows not in results:
+        return np.asarray(results[name])
+    full = np.zeros((int(results[height]), *results[name].shape[1:]), results[name].dtype)
+    full[np.asarray(results[rows])] = np.asarray(results[name])
+    return full
+
+
+def sequences_in(bound: Bound, rows: range) -> tuple[range, Array]:
+    """The sequences that meet these rows, and their offsets within them."""
+    first, stop, inner = 0, 0, []
+    for _, offsets in bound.cuts.windows():
+        ends = offsets[1:]
+        first += int(np.searchsorted(ends, rows.start, "right")) if rows.start else 0
+        stop += int(np.searchsorted(offsets[:-1], rows.stop)) if rows.stop < bound.job.rows else len(ends)
+        inner.append(ends[((ends > rows.start) | (rows.start == 0)) & (ends <= rows.stop)])
+    ends = np.append(np.concatenate(inner), rows.stop)[: stop - first]
+    return range(first, stop), np.append(0, ends - rows.start)
+
+
+def excerpt(bound: Bound, rows: range, flat: bool = False) -> Problem:
+    """Some rows of a job, with its tables. A padded batch keeps its axes unless `flat`, or a sequence is cut."""
+    job, plan, operator = bound.job, bound.job.plan, bound.job.plan.operator
+    length = math.prod(job.lead[1:])
+    is_whole = not flat and plan.axes > 1 and length > 0 and rows.start % length == rows.stop % length == 0
+    lead = (len(rows) // length, *job.lead[1:]) if is_whole else (len(rows),)
+    has_lod = not is_whole and bool(plan.levels or plan.axes > 1)
+    sequences, offsets = sequences_in(bound, rows) if has_lod or operator.pools else (range(0), np.zeros(1))
+    tensors = {level_name(operator.inputs[0].name, 0): offsets} if has_lod else {}
+    for name, slot in plan.inputs.items():
+        if any(name == stored.name for stored in operator.stored):
+            continue
+        source, role = bound.sources[name], slot.tensor.role
+        span = rows if role is Role.ROW else sequences if role is Role.SEQUENCE else range(source.rows)
+        memory.require(4 * 8 * len(span) * slot.width, f"{source.label}, in float64 and with its gradient,")
+        values = blocks.as_matrix(job, slot, source.read(span.start, span.stop), span.start)
+        front = lead if role is Role.ROW else (len(span),) if role is Role.SEQUENCE else ()
+        tensors[name] = np.array(values).reshape(front + slot.shape)
+        source.verify()
+    attrs = {a.name: job.attrs[a.name] for a in operator.attributes if a.from_files and job.attrs[a.name] is not None}
+    return Problem(operator, tensors, attrs, plan.compat)

@@ -1,0 +1,92 @@
+"""The float64 references, with padding and LoD around them. It shares no code with the engine's padding.
+
+An operator's `reference.py` sees the plain form alone: the rows that count, on one leading axis, and one LoD level.
+"""
+
+import math
+
+import numpy as np
+
+from opcli.checks.problem import Problem
+from opcli.engine.labels import FIRST_LABELS
+from opcli.host import Array, Shape, is_float
+from opcli.ops.case import Attrs, Tensors
+from opcli.ops.declare import MASK, Kind, Operator, Role
+from opcli.ops.losses import SEQUENCE_LOSS, SEQUENCE_ROWS
+from opcli.storage.spelling import level_name, levels_in
+
+
+def result_type(problem: Problem) -> str:
+    floats = [value.dtype for value in problem.inputs(False).values() if is_float(value.dtype)]
+    return "f4" if all(dtype.itemsize <= 4 for dtype in floats) else "f8"
+
+
+def _aim(operator: Operator, t: Tensors, attrs: Attrs, offsets: Array, live: Array) -> Array:
+    """Move a loss's targets in `t` to the rows that are scored against them. Returns the mask of those that count."""
+    if attrs["shift"]:
+        live = live & np.roll(live, -1)
+        live[offsets[offsets > 0] - 1] = False
+        t |= {
+            tensor.name: np.roll(t[tensor.name], -1, 0)
+            for tensor in operator.inputs
+            if tensor.target and tensor.name in t
+        }
+    if operator.label in t and not attrs.get("soft_label"):
+        live = live & (t[operator.label] != attrs["ignore_index"]).any(1)
+    return live
+
+
+def _lead(operator: Operator, t: Tensors, has_lod: bool) -> Shape:
+    shape = t[operator.inputs[0].name].shape
+    return shape[:-1] if operator.loss else shape[:2] if operator.pools and not has_lod else shape[:1]
+
+
+def exact(problem: Problem, grad: bool, dtype: str) -> Tensors:
+    """The results in float64, for a job whose own results would have `dtype`."""
+    operator, data = problem.operator, problem.operator.inputs[0].name
+    t = dict(problem.as_type("float64").inputs(grad))
+    attrs = {attribute.name: attribute.default for attribute in operator.attributes} | problem.attrs | {"dtype": dtype}
+    levels = [t.pop(name) for name in levels_in(t, data)]
+    lead = _lead(operator, t, bool(levels))
+    count, by_rows = math.prod(lead), [x for x in operator.reads(grad) if x.role is Role.ROW and x.name in t]
+    offsets = levels[-1] if levels else np.arange(math.prod(lead[:-1]) + 1) * lead[-1]
+    for tensor in by_rows:
+        tail = t[tensor.name].shape[len(lead) :]
+        t[tensor.name] = t[tensor.name].reshape(count, *(tail if "..." in tensor.shape else tail or (1,)))
+    live = t[MASK.name][:, 0] != 0 if MASK.name in t else np.ones(count, bool)
+    rows = np.flatnonzero(_aim(operator, t, attrs, offsets, live) if operator.loss else live)
+    t |= {tensor.name: t[tensor.name][rows] for tensor in by_rows} | {
+        level_name(data, 0): np.searchsorted(rows, offsets)
+    }
+    for attribute in operator.attributes:
+        if attribute.derive and attrs[attribute.name] is None and operator.label in t:
+            labels = t[operator.label][t[operator.label] != attrs.get("ignore_index")]
+            attrs[attribute.name] = attribute.derive(labels[:FIRST_LABELS])
+    module = operator.module("reference")
+    with np.errstate(all="ignore"):
+        results: Tensors = (module.gradient if grad else module.forward)(t, attrs, problem.compat)
+        for tensor in (tensor for tensor in operator.writes(grad) if tensor.name in results):
+            values = results[tensor.name]
+            if tensor.role is Role.ROW:
+                results[tensor.name] = np.zeros(lead + values.shape[1:], values.dtype)
+                results[tensor.name].reshape(count, *values.shape[1:])[rows] = values
+            elif tensor.role is Role.SEQUENCE and tensor.kind is Kind.INTEGER:  # row numbers
+                results[tensor.name] = np.append(rows, -1)[values].astype(values.dtype)
+            results |= {level_name(tensor.name, at): level for at, level in enumerate(levels[tensor.lod or slice(0)])}
+        if operator.loss and not grad and (levels or len(lead) == 2):
+            owners, batch = np.searchsorted(offsets, rows, "right") - 1, len(offsets) - 1
+            sums = np.bincount(owners, results[operator.loss].reshape(-1)[rows], batch).astype("f8")
+            results |= {
+                SEQUENCE_LOSS.name: sums[:, None],
+                SEQUENCE_ROWS.name: np.bincount(owners, None, batch)[:, None],
+            }
+    return results
+
+
+def reference(problem: Problem, grad: bool) -> Tensors:
+    """The results, worked out in float64 and rounded to the type that opcli gives them."""
+    dtype = result_type(problem)
+    results = exact(problem, grad, dtype)
+    with np.errstate(over="ignore"):
+        floats = (name for name, value in results.items() if is_float(value.dtype) and name != SEQUENCE_LOSS.name)
+        return results | {name: results[name].astype(dtype) for name in floats}

@@ -1,0 +1,175 @@
+"""A tolerance for each entry of an operator's results: what rounding can explain there. It knows no operator.
+
+The job is run again in float64 with each input moved by a seeded fraction of a unit of rounding. The spread of an
+entry is then the size of the terms that it is made of, however they cancel. Equal values move alike, so ties hold.
+
+A saturated result, such as sigmoid(z) − 1 at a large z, hardly moves, and yet an honest port gets it as a difference
+of numbers near 1. So the job is also run with each input at 0, which shows the size that the entry has unsaturated.
+"""
+
+import math
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from opcli.checks.problem import Problem
+from opcli.checks.reference import exact, result_type
+from opcli.checks.tolerance import RTOLS
+from opcli.devices import open_device
+from opcli.engine import in_memory
+from opcli.engine.prepare import Prepared, with_table_rows
+from opcli.engine.report import layouts
+from opcli.engine.stream import Stream
+from opcli.host import Array, DType, Shape, is_float
+from opcli.kernels import HUGE
+from opcli.ops.case import Tensors
+from opcli.ops.declare import Kind, Operator
+from opcli.ops.job import Job
+from opcli.storage.files import Files
+from opcli.storage.sink import Sink
+from opcli.storage.source import PLAIN, Access, Decoded, Source
+from opcli.storage.spelling import level_name
+
+Change = Callable[[str, Array], Array]
+"""Gives an input, or some of its rows, in float64 and altered."""
+TRIALS = 6
+IN_MEMORY = 32 << 20  # bytes; a larger envelope lies in a scratch file
+
+
+def _moved(step: float, trial: int, name: str, values: Array) -> Array:
+    """Each value times 1 + u·step, where u in (−1, 1) is a hash of the value and the trial."""
+    values = values.astype("f8")
+    bits = np.abs(values).view("u8") + np.uint64((trial + 1) * 0x9E3779B97F4A7C15 % 2**64 + sum(name.encode()))
+    for multiplier in (0xBF58476D1CE4E5B9, 0x94D049BB133111EB):
+        bits = (bits ^ (bits >> np.uint64(29))) * np.uint64(multiplier)
+    return values * (1 + bits.view("i8") * (step / 2**63))
+
+
+def _zeroed(wanted: str, name: str, values: Array) -> Array:
+    return np.zeros(values.shape) if name == wanted else values.astype("f8")
+
+
+class Envelope(Source):
+    """The tolerances of one result. It takes in the trials, and then reads as a tensor."""
+
+    def __init__(
+        self, name: str, shape: Shape, rounding: "Rounding", cancels: bool, folder: Path | None = None
+    ) -> None:
+        super().__init__(f"the tolerance of {name}", shape, np.dtype("f8"))
+        self._rounding, self._cancels, parts = rounding, cancels, (3, math.prod(shape))
+        if folder and 3 * self.nbytes > IN_MEMORY:
+            with tempfile.TemporaryFile(dir=folder) as file:
+                self._parts: Any = np.memmap(file, "f8", "w+", shape=parts)
+        else:
+            self._parts = np.zeros(parts)
+
+    def note(self, kind: str, first: int, values: Array) -> None:
+        """The entries from `first` on, of a trial of this kind."""
+        values = values.reshape(-1)
+        plain, spread, unsaturated = self._parts[:, first : first + len(values)]
+        with np.errstate(all="ignore"):
+            if kind == "plain":
+                plain[:] = values
+            elif kind == "moved":
+                np.hypot(spread, np.nan_to_num(values - plain, posinf=0, neginf=0), out=spread)
+            elif self._cancels:
+                np.maximum(unsaturated, np.abs(values), out=unsaturated, where=np.abs(values) < HUGE / 10)
+
+    def read(self, start: int, stop: int, access: Access = PLAIN) -> Array:
+        plain, spread, unsaturated = self._parts[:, start * self.width : stop * self.width]
+        return self._rounding.tolerance(plain, spread, unsaturated).reshape(stop - start, *self.shape[1:])
+
+    def merged(self, axes: int) -> Source:
+        flat = Envelope("", (0,), self._rounding, self._cancels)
+        Source.__init__(flat, self.label, (math.prod(self.shape[:axes]), *self.shape[axes:]), self.dtype)
+        flat._parts = self._parts
+        return flat
+
+
+class Rounding:
+    def __init__(self, job: Job) -> None:
+        plan = job.plan
+        floats = {name: slot for name, slot in plan.inputs.items() if slot.tensor.kind is Kind.FLOAT}
+        forward = [slot for name, slot in floats.items() if any(name == each.name for each in plan.operator.inputs)]
+        self.computed, self.step = plan.dtype, 2.0 ** (-24 if plan.dtype.itemsize == 4 else -44)
+        self.stored: DType = min((slot.dtype for slot in forward), key=lambda dtype: dtype.itemsize, default=plan.dtype)
+        self.saturating = [slot.tensor.name for slot in forward if not slot.tensor.positive]
+        # A serial sum of n terms is off by about √n roundings of the whole.
+        self.growth = max(math.sqrt(max(job.rows, *(slot.width for slot in floats.values()), 1)) / 16, 2)
+
+    def trials(self) -> Iterator[tuple[str, Change]]:
+        yield "plain", partial(_zeroed, "")
+        yield from (("moved", partial(_moved, self.step, trial)) for trial in range(TRIALS))
+        yield from (("zeroed", partial(_zeroed, name)) for name in self.saturating)
+
+    def tolerance(self, plain: Array, spread: Array, unsaturated: Array) -> Array:
+        size, terms = np.nan_to_num(np.abs(plain), posinf=0), spread * (math.sqrt(3 / TRIALS) / self.step)
+        allowed = RTOLS[self.computed.itemsize] * (size + self.growth * terms + unsaturated)
+        if self.stored.itemsize == 2:  # the result is rounded to 16 bits once, and its subnormals are far apart
+            return allowed + RTOLS[2] * size + (2.0**-24 if self.stored == np.float16 else np.finfo("f4").tiny)
+        return allowed + np.finfo(self.computed).tiny
+
+
+def _cancels(operator: Operator, grad: bool, name: str) -> bool:
+    return all(tensor.cancels for tensor in operator.writes(grad) if tensor.name == name)
+
+
+def tolerances(problem: Problem, grad: bool) -> Tensors:
+    """For each float result, from the operator's reference."""
+    rounding, envelopes = Rounding(problem.bound(grad).job), dict[str, Envelope]()
+    floats = {name: value for name, value in problem.inputs(grad).items() if is_float(value.dtype)}
+    for kind, change in rounding.trials():
+        results = exact(
+            problem.holding({name: change(name, value) for name, value in floats.items()}), grad, result_type(problem)
+        )
+        for name, values in results.items():
+            if is_float(values.dtype):
+                if name not in envelopes:
+                    envelopes[name] = Envelope(name, values.shape, rounding, _cancels(problem.operator, grad, name))
+                envelopes[name].note(kind, 0, values)
+        if not envelopes:
+            break
+    limit = np.finfo(rounding.computed).max
+    return {name: np.minimum(each.whole(), limit).astype(rounding.computed) for name, each in envelopes.items()}
+
+
+class _Noting(Sink):
+    def __init__(self, written: Mapping[str, Any], envelopes: Mapping[str, Envelope], kind: str) -> None:
+        super().__init__(written)
+        self._envelopes, self._kind = envelopes, kind
+
+    def write(self, name: str, start: int, rows: Array) -> None:
+        if name in self._envelopes:
+            self._envelopes[name].note(self._kind, start * self.layouts[name].width, rows)
+
+
+def streamed_tolerances(prepared: Prepared, folder: Path) -> Mapping[str, Source]:
+    """As `tolerances`, for a job of any size, from the CPU's kernels."""
+    bound, job, envelopes = prepared.bound, prepared.bound.job, dict[str, Envelope]()
+    operator, rounding = job.plan.operator, Rounding(job)
+    attrs = {a.name: job.attrs[a.name] for a in operator.attributes if a.from_files}
+    request = replace(bound.request, flags=attrs, bindings=(), supplements=(), ignore=(), device="cpu")
+    checked = {tensor.name for tensor in operator.stored if tensor.kind is Kind.FLOAT}
+    lod = {
+        level_name(operator.inputs[0].name, 0): np.concatenate([[0], *(each[1:] for _, each in level.windows())])
+        for level in bound.lod[-1:]
+    }
+    for kind, change in rounding.trials():
+        inputs = {
+            name: Decoded(source, np.dtype("f8"), partial(change, name))
+            if job.plan.inputs[name].tensor.kind is Kind.FLOAT
+            else source
+            for name, source in prepared.stored.items()
+            if name not in checked
+        }
+        trial = with_table_rows(in_memory.bind(request, inputs | lod, Files()).bound)
+        for name, layout in layouts(trial).items():
+            if is_float(layout.dtype) and name not in envelopes:
+                envelopes[name] = Envelope(name, layout.shape, rounding, _cancels(operator, request.grad, name), folder)
+        Stream(trial, open_device("cpu", request.threads), folder).run(_Noting(layouts(trial), envelopes, kind))
+    return envelopes

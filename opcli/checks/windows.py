@@ -1,0 +1,46 @@
+"""Going through tensors of one shape together, in bounded memory, whatever that shape is."""
+
+import math
+from collections.abc import Iterator
+
+from opcli.host import Array, is_float
+from opcli.host.threads import usable_cores
+from opcli.storage.source import PLAIN, Access, Source
+
+WINDOW = 4 << 20  # entries that are read at a time
+PIECE = 96 << 10  # entries; the passes over one piece stay in the cache
+
+
+def widened(values: Array) -> Array:
+    """In a type that NumPy computes in at full speed."""
+    if values.dtype.itemsize == 2 and is_float(values.dtype):
+        return values.astype("f4")
+    return values if values.dtype.isnative else values.astype(values.dtype.newbyteorder())
+
+
+def pieces(count: int, row: int = 1) -> Iterator[slice]:
+    step = max(PIECE // row, 1) * row
+    return (slice(at, at + step) for at in range(0, count, step))
+
+
+class Windows:
+    """Each is whole rows of the last axis, or else a part of one such row."""
+
+    def __init__(self, *sources: Source) -> None:
+        self.shape = shape = sources[0].shape
+        axes = next(axes for axes in range(1, 65) if math.prod(shape[axes:]) <= WINDOW)
+        self._sources = [source.merged(axes) for source in sources]
+        self._rows, self._width = self._sources[0].rows, self._sources[0].width
+        self._step = WINDOW // max(self._width, 1)
+        self.access = Access(usable_cores()) if self._rows * self._width > PIECE else PLAIN
+
+    def __len__(self) -> int:
+        return -(-self._rows // self._step) if self._width else 0
+
+    def first(self, number: int) -> int:
+        return number * self._step * self._width
+
+    def read(self, number: int) -> list[Array]:
+        """Flat, one for each source."""
+        start, stop = number * self._step, min((number + 1) * self._step, self._rows)
+        return [source.read(start, stop, self.access).reshape(-1) for source in self._sources]

@@ -1,0 +1,40 @@
+"""A loss, added up over rows and over inputs."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from opcli.host import Array, Shape
+
+
+@dataclass(frozen=True)
+class Loss:
+    rows: int = 0
+    """Those that count."""
+    sum: float = 0.0
+    first_bad: list[int] | None = None
+    """The position of the first row that made the sum NaN or infinite."""
+
+    @staticmethod
+    def of(values: Array, rows: int, first: int, lead: Shape) -> "Loss":
+        """For the losses from row `first` on, of all that the leading axes count."""
+        with np.errstate(all="ignore"):
+            if math.isfinite(total := float(values.sum(dtype=np.float64))):
+                return Loss(rows, total)
+            at = int(np.isfinite(values.cumsum(dtype=np.float64)).argmin())
+        return Loss(rows, total, [int(index) for index in np.unravel_index(first + at, lead)])
+
+    def __add__(self, other: "Loss") -> "Loss":
+        return Loss(self.rows + other.rows, self.sum + other.sum, self.first_bad or other.first_bad)
+
+    def figures(self) -> dict[str, Any]:
+        mean = self.sum / self.rows if self.rows else math.nan
+        figures = {
+            "rows": self.rows,
+            "sum": self.sum,
+            "mean": mean,
+            "perplexity": math.inf if mean > 709 else math.exp(mean),
+        }
+        return figures | ({"first_not_finite": self.first_bad} if self.first_bad else {})

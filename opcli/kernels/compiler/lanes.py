@@ -1,0 +1,103 @@
+"""The primitives that work across the lanes of a vector. `kernels/primitives.py` says what each does."""
+
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba.core import types
+from numba.extending import intrinsic
+
+from opcli.kernels.compiler.matrix import on_gpu
+from opcli.kernels.compiler.vector import I32, Vector, call, coerce, first_vector, shuffle, suffix
+
+
+@intrinsic
+def cast(typing: Any, value: Any, like: Any) -> Any:
+    is_type = isinstance(like, types.NumberClass)
+    result = Vector(like.instance_type, value.lanes) if is_type else Vector(like.dtype, like.lanes)
+    return result(value, like), lambda context, builder, _, args: coerce(context, builder, args[0], value, result)
+
+
+@intrinsic
+def positions(typing: Any, like: Any) -> Any:
+    result = Vector(types.int32, like.lanes)
+    return result(like), lambda *_: ir.Constant(result.llvm, list(range(like.lanes)))
+
+
+@intrinsic
+def lane(typing: Any, vector: Any, position: Any) -> Any:
+    return vector.dtype(vector, types.int32), lambda context, builder, _, args: builder.extract_element(*args)
+
+
+@intrinsic
+def where(typing: Any, mask: Any, a: Any, b: Any) -> Any:
+    result = first_vector(a, b)
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        yes = coerce(context, builder, args[1], a, result)
+        return builder.select(args[0], yes, coerce(context, builder, args[2], b, result))
+
+    return result(mask, a, b), emit
+
+
+@intrinsic
+def fma(typing: Any, a: Any, b: Any, c: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        terms = [coerce(context, builder, *pair, c) for pair in zip(args, (a, b, c), strict=True)]
+        if on_gpu(builder):  # NVVM fuses these itself
+            return builder.fadd(builder.fmul(*terms[:2]), terms[2])
+        return call(builder, f"llvm.fmuladd.{suffix(c.llvm)}", c.llvm, *terms)
+
+    return c(a, b, c), emit
+
+
+def _fold(builder: Any, vector: Any, combine: Callable[[Any, Any], Any]) -> Any:
+    while (half := vector.type.count // 2) > 0:
+        halves = (shuffle(builder, vector, vector, list(range(at, at + half))) for at in (0, half))
+        vector = combine(*halves)
+    return builder.extract_element(vector, I32(0))
+
+
+@intrinsic
+def any_of(typing: Any, mask: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        if on_gpu(builder):
+            return _fold(builder, args[0], builder.or_)
+        bits = ir.IntType(mask.lanes)
+        return builder.icmp_unsigned("!=", builder.bitcast(args[0], bits), bits(0))
+
+    return types.boolean(mask), emit
+
+
+@intrinsic
+def total(typing: Any, vector: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return _fold(builder, args[0], builder.fadd if isinstance(vector.dtype, types.Float) else builder.add)
+
+    return vector.dtype(vector), emit
+
+
+@intrinsic
+def largest(typing: Any, vector: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return _fold(builder, args[0], lambda a, b: builder.select(builder.fcmp_ordered(">", a, b), a, b))
+
+    return vector.dtype(vector), emit
+
+
+@intrinsic
+def totals(typing: Any, a: Any, b: Any, c: Any, d: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        def halve(first: Any, second: Any, size: int, count: int) -> Any:
+            """Add the two halves of each run of `size` lanes, among the first `count` of both vectors."""
+            low = [lane for lane in range(count) if lane % size < size // 2]
+            high = [lane + size // 2 for lane in low]
+            return builder.fadd(shuffle(builder, first, second, low), shuffle(builder, first, second, high))
+
+        sums = halve(halve(args[0], args[1], 16, 32), halve(args[2], args[3], 16, 32), 8, 32)
+        sums = halve(sums, sums, 4, 16)
+        sums = halve(sums, sums, 2, 8)
+        values = [builder.extract_element(sums, I32(lane)) for lane in range(4)]
+        return context.make_tuple(builder, signature.return_type, values)
+
+    return types.UniTuple(a.dtype, 4)(a, a, a, a), emit

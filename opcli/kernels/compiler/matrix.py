@@ -1,0 +1,155 @@
+"""The Numba type of a kernel's array: an address and two sizes.
+
+Numba's own arrays know neither float16 nor bfloat16, and test each index for being negative.
+"""
+
+import operator
+from typing import Any
+
+from llvmlite import ir
+from numba.core import cgutils, types
+from numba.core.typing.templates import AttributeTemplate, infer_getattr
+from numba.extending import lower_builtin, lower_getattr, models, register_model, type_callable
+
+from opcli.kernels.compiler.vector import I32, I64, element_type, like
+from opcli.kernels.signature import ArrayType, TupleType
+
+HALVES = "float16", "bfloat16"
+SCALARS = {int: types.int64, float: types.float64, bool: types.boolean}
+
+
+class Matrix(types.Type):
+    """One axis counts as a column."""
+
+    def __init__(self, stored: str, ndim: int, lanes: int) -> None:
+        self.stored, self.ndim, self.lanes = stored, ndim, lanes
+        self.raw = getattr(types, "uint16" if stored in HALVES else "uint8" if stored == "bool" else stored)
+        self.dtype = types.float32 if stored in HALVES else self.raw
+        self.itemsize = self.raw.bitwidth // 8
+        super().__init__(f"Matrix({stored}, {ndim}, {lanes})")
+
+
+class Absent(Matrix):
+    """None. Code that reads it must compile, though it never runs, so it reads as bytes."""
+
+    def __init__(self, lanes: int) -> None:
+        super().__init__("uint8", 2, lanes)
+        self.name = f"Absent({lanes})"
+
+
+@register_model(Matrix)
+@register_model(Absent)
+class _Model(models.StructModel):
+    def __init__(self, manager: Any, matrix: Matrix) -> None:
+        super().__init__(manager, matrix, [(field, types.int64) for field in ("address", "rows", "columns")])
+
+
+def numba_type(described: Any, lanes: int) -> Any:
+    if isinstance(described, ArrayType):
+        return Matrix(described.dtype, described.ndim, lanes)
+    if isinstance(described, TupleType):
+        return types.BaseTuple.from_types([numba_type(each, lanes) for each in described.fields], described.kind)
+    return Absent(lanes) if described is None else SCALARS[described]
+
+
+def on_gpu(builder: Any) -> bool:
+    return "nvptx" in builder.module.triple
+
+
+def address(builder: Any, matrix: Matrix, value: Any, row: Any, column: Any) -> Any:
+    """Of an entry. On a GPU it points into global memory, which spares each access a test of its address space."""
+    start = builder.inttoptr(builder.extract_value(value, 0), element_type(matrix.raw).as_pointer(on_gpu(builder) * 1))
+    position = builder.mul(row, builder.extract_value(value, 2)) if matrix.ndim == 2 else row
+    return builder.gep(start, [builder.add(position, column)])
+
+
+def _float16(context: Any, builder: Any, bits: Any) -> Any:
+    single, words = like(bits.type, ir.FloatType()), like(bits.type, I32)
+    if on_gpu(builder):
+        convert = ir.InlineAsm(ir.FunctionType(ir.FloatType(), [ir.IntType(16)]), "cvt.f32.f16 $0, $1;", "=f,h")
+        if not isinstance(bits.type, ir.VectorType):
+            return builder.call(convert, [bits])
+        result = ir.Constant(single, ir.Undefined)
+        for at in map(I32, range(bits.type.count)):
+            result = builder.insert_element(result, builder.call(convert, [builder.extract_element(bits, at)]), at)
+        return result
+    triple, _, features = context.codegen().magic_tuple()
+    if "+f16c" in features or triple.startswith(("aarch64", "arm64")):
+        return builder.fpext(builder.bitcast(bits, like(bits.type, ir.HalfType())), single)
+    # Move exponent and fraction into place; the product mends the bias, of subnormals too.
+    wide = builder.zext(bits, words)
+    size = builder.shl(builder.and_(wide, words(0x7FFF)), words(13))
+    scaled = builder.bitcast(builder.fmul(builder.bitcast(size, single), single(2.0**112)), words)
+    is_finite = builder.icmp_unsigned("<", size, words(0x7C00 << 13))
+    sign = builder.shl(builder.and_(wide, words(0x8000)), words(16))
+    return builder.bitcast(
+        builder.or_(builder.select(is_finite, scaled, builder.or_(size, words(0x7F800000))), sign), single
+    )
+
+
+def widen(context: Any, builder: Any, matrix: Matrix, raw: Any) -> Any:
+    """A stored scalar or vector, in the type in which it is computed."""
+    if matrix.stored == "bfloat16":
+        words = like(raw.type, I32)
+        return builder.bitcast(builder.shl(builder.zext(raw, words), words(16)), like(raw.type, ir.FloatType()))
+    return _float16(context, builder, raw) if matrix.stored == "float16" else raw
+
+
+def is_writable(matrix: Any) -> bool:
+    return isinstance(matrix, Matrix) and matrix.stored not in HALVES
+
+
+def _entry(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    matrix, index = signature.args[:2]
+    values = cgutils.unpack_tuple(builder, args[1]) if isinstance(index, types.BaseTuple) else [args[1]]
+    kinds = index if isinstance(index, types.BaseTuple) else [index]
+    row, column, *_ = *(context.cast(builder, *pair, types.int64) for pair in zip(values, kinds, strict=True)), I64(0)
+    return address(builder, matrix, args[0], row, column)
+
+
+def _scalar_type(matrix: Matrix) -> Any:
+    if isinstance(matrix, Absent):
+        return types.boolean  # which widens nothing that it is combined with
+    return matrix.dtype if isinstance(matrix.dtype, types.Float) else types.int64
+
+
+type_callable(operator.getitem)(lambda _: lambda m, index: _scalar_type(m) if isinstance(m, Matrix) else None)
+type_callable(operator.setitem)(lambda _: lambda m, index, value: types.none if is_writable(m) else None)
+type_callable(len)(lambda _: lambda m: types.int64 if isinstance(m, Matrix) else None)
+
+
+@lower_builtin(operator.getitem, Matrix, types.Any)
+def _getitem(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    matrix = signature.args[0]
+    value = widen(context, builder, matrix, builder.load(_entry(context, builder, signature, args)))
+    return context.cast(builder, value, matrix.dtype, signature.return_type)
+
+
+@lower_builtin(operator.setitem, Matrix, types.Any, types.Any)
+def _setitem(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    value = context.cast(builder, args[2], signature.args[2], signature.args[0].dtype)
+    builder.store(value, _entry(context, builder, signature, args))
+    return context.get_dummy_value()
+
+
+@lower_builtin(len, Matrix)
+def _len(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    return builder.extract_value(args[0], 1)
+
+
+@infer_getattr
+class _Attributes(AttributeTemplate):
+    key = Matrix
+
+    def generic_resolve(self, matrix: Matrix, name: str) -> Any:
+        return {"shape": types.UniTuple(types.int64, 2), "itemsize": types.int64}.get(name)
+
+
+@lower_getattr(Matrix, "shape")
+def _shape(context: Any, builder: Any, matrix: Matrix, value: Any) -> Any:
+    return cgutils.pack_array(builder, [builder.extract_value(value, at) for at in (1, 2)])
+
+
+@lower_getattr(Matrix, "itemsize")
+def _itemsize(context: Any, builder: Any, matrix: Matrix, value: Any) -> Any:
+    return I64(matrix.itemsize)

@@ -1,0 +1,163 @@
+"""The primitives that read and write arrays. `kernels/primitives.py` says what each does."""
+
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba.core import cgutils, types
+from numba.extending import intrinsic
+
+from opcli.kernels.compiler.matrix import Absent, address, is_writable, on_gpu, widen
+from opcli.kernels.compiler.vector import I32, I64, Vector, broadcast, call, coerce, suffix
+
+INDICES = types.int64, types.int64
+
+
+def _locate(builder: Any, signature: Any, args: Any) -> tuple[Any, Any, int]:
+    """For the arguments (array, row, column, ...): the vector's address, the entries left in its row, its alignment."""
+    matrix = signature.args[0]
+    entry = address(builder, matrix, *args[:3])
+    pointer = builder.bitcast(entry, Vector(matrix.raw, matrix.lanes).llvm.as_pointer(entry.type.addrspace))
+    align = min(matrix.lanes * matrix.itemsize, 16) if on_gpu(builder) else matrix.itemsize
+    return pointer, builder.sub(builder.extract_value(args[0], 2), args[2]), align
+
+
+def _first_lanes(builder: Any, count: Any, lanes: int) -> Any:
+    numbers = ir.Constant(ir.VectorType(I32, lanes), list(range(lanes)))
+    return builder.icmp_signed("<", numbers, broadcast(builder, builder.trunc(count, I32), lanes))
+
+
+def _emit_load(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    """With a fourth argument, which fills the lanes past it, the load stops at the end of the row."""
+    matrix, result = signature.args[0], signature.return_type
+    pointer, left, align = _locate(builder, signature, args)
+    raw = Vector(matrix.raw, matrix.lanes).llvm
+    if len(args) == 3 or on_gpu(builder):
+        return widen(context, builder, matrix, builder.load(pointer, align=align))
+    # A load that stays inside the array may pass the row's end. Masked loads are slow, and scalar for 16 bits.
+    rows_after = builder.sub(builder.sub(builder.extract_value(args[0], 1), args[1]), I64(1))
+    room = builder.add(left, builder.mul(rows_after, builder.extract_value(args[0], 2)))
+    slot, fill = cgutils.alloca_once(builder, result.llvm), broadcast(builder, args[3], matrix.lanes)
+    with builder.if_else(builder.icmp_signed(">=", left, I64(matrix.lanes)), likely=True) as (whole, part):
+        with whole:
+            builder.store(widen(context, builder, matrix, builder.load(pointer, align=align)), slot)
+        with part:
+            mask, bits = _first_lanes(builder, left, matrix.lanes), cgutils.alloca_once(builder, raw)
+            with builder.if_else(builder.icmp_signed(">=", room, I64(matrix.lanes)), likely=True) as (inside, last):
+                with inside:
+                    builder.store(builder.load(pointer, align=align), bits)
+                with last:
+                    name = f"llvm.masked.load.{suffix(raw)}.p0"
+                    builder.store(call(builder, name, raw, pointer, I32(align), mask, raw(None)), bits)
+            builder.store(builder.select(mask, widen(context, builder, matrix, builder.load(bits)), fill), slot)
+    return builder.load(slot)
+
+
+@intrinsic
+def load(typing: Any, array: Any, row: Any, column: Any, fill: Any) -> Any:
+    return Vector(array.dtype, array.lanes)(array, *INDICES, array.dtype), _emit_load
+
+
+@intrinsic
+def load_whole(typing: Any, array: Any, row: Any, column: Any) -> Any:
+    return Vector(array.dtype, array.lanes)(array, *INDICES), _emit_load
+
+
+def _storing(stops: bool, past_cache: bool = False) -> Callable[..., None]:
+    """For the arguments (array, row, column, value), and perhaps the row `stop` up to which it may overwrite."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        matrix = signature.args[0]
+        vector = coerce(context, builder, args[3], signature.args[3], Vector(matrix.dtype, matrix.lanes))
+        pointer, left, align = _locate(builder, signature, args)
+        if not stops or on_gpu(builder):
+            instruction = builder.store(vector, pointer, align=64 if past_cache else align)
+            if past_cache:  # it needs no fence: the lock that a thread takes when it leaves its kernel drains it
+                instruction.set_metadata("nontemporal", builder.module.add_metadata([I32(1)]))
+            return
+        room = left
+        if len(args) > 4:
+            room = builder.sub(builder.mul(builder.sub(args[4], args[1]), builder.add(left, args[2])), args[2])
+        with builder.if_else(builder.icmp_signed(">=", room, I64(matrix.lanes)), likely=True) as (whole, part):
+            with whole:
+                builder.store(vector, pointer, align=align)
+            with part:
+                name, mask = f"llvm.masked.store.{suffix(vector.type)}.p0", _first_lanes(builder, left, matrix.lanes)
+                call(builder, name, ir.VoidType(), vector, pointer, I32(align), mask)
+
+    return emit
+
+
+def _store(emit: Callable[..., None]) -> Any:
+    def store(typing: Any, array: Any, row: Any, column: Any, value: Any) -> Any:
+        return (types.void(array, *INDICES, value), emit) if is_writable(array) else None
+
+    return intrinsic(store)
+
+
+store, store_whole, stream = _store(_storing(True)), _store(_storing(False)), _store(_storing(False, True))
+
+
+@intrinsic
+def store_over(typing: Any, array: Any, row: Any, column: Any, value: Any, stop: Any) -> Any:
+    return (types.void(array, *INDICES, value, types.int64), _storing(True)) if is_writable(array) else None
+
+
+@intrinsic
+def until_aligned(typing: Any, array: Any, row: Any, column: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        at = builder.ptrtoint(address(builder, array, *args), I64)
+        return builder.udiv(builder.and_(builder.neg(at), I64(63)), I64(array.itemsize))
+
+    return types.int64(array, *INDICES), emit
+
+
+def _prefetcher(whole_vector: bool) -> Any:
+    def prefetch(typing: Any, array: Any, row: Any, column: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+            if on_gpu(builder) or isinstance(array, Absent):
+                return
+            start = builder.bitcast(address(builder, array, *args), ir.IntType(8).as_pointer())
+            for offset in range(0, array.lanes * array.itemsize if whole_vector else 1, 64):
+                call(
+                    builder, "llvm.prefetch.p0", ir.VoidType(), builder.gep(start, [I64(offset)]), *map(I32, (0, 3, 1))
+                )
+
+        return types.void(array, *INDICES), emit
+
+    return intrinsic(prefetch)
+
+
+prefetch, prefetch_vector = _prefetcher(False), _prefetcher(True)
+
+
+@intrinsic
+def present(typing: Any, array: Any) -> Any:
+    return types.boolean(array), lambda *_: ir.IntType(1)(not isinstance(array, Absent))
+
+
+@intrinsic
+def type_of(typing: Any, array: Any) -> Any:
+    return types.NumberClass(array.dtype)(array), lambda context, *_: context.get_dummy_value()
+
+
+@intrinsic
+def copy_strided(typing: Any, to: Any, to_step: Any, source: Any, source_step: Any, size: Any, count: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        def loop(run: Any) -> None:
+            with cgutils.for_range(builder, args[5]) as each:
+                ends = (builder.add(args[at], builder.mul(each.index, args[at + 1])) for at in (0, 2))
+                cgutils.raw_memcpy(builder, *(builder.inttoptr(end, cgutils.voidptr_t) for end in ends), run, 1)
+            builder.branch(done)
+
+        done, other = builder.append_basic_block(), builder.append_basic_block()
+        switch = builder.switch(args[4], other)
+        for known in (1, 2, 4, 8, 16, 32):  # each becomes one move, where any other size is a call
+            switch.add_case(I64(known), block := builder.append_basic_block())
+            builder.position_at_end(block)
+            loop(I64(known))
+        builder.position_at_end(other)
+        loop(args[4])
+        builder.position_at_end(done)
+
+    return types.void(*[types.int64] * 6), emit

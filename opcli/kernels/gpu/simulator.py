@@ -1,0 +1,162 @@
+"""A driver for NUMBA_ENABLE_CUDASIM=1. It runs the kernels' Python on Numba's simulator, in teams of one thread."""
+
+import ctypes
+import math
+import time
+from collections.abc import Iterator, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+from numba import cuda
+
+from opcli.kernels.gpu.driver import Driver, Launch, Product, Variant
+from opcli.kernels.signature import ArrayType, Kernel, Translator, TupleType
+
+
+def _view(address: int, shape: tuple[int, ...], dtype: Any) -> Any:
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    return np.ndarray(shape, dtype, (ctypes.c_char * size).from_address(address) if size else None)
+
+
+class _Matrix:
+    def __init__(self, address: int, rows: int, columns: int, dtype: str | None) -> None:
+        self.is_present, self.address, self.shape = dtype is not None, address, (rows, columns)
+        self.values = _view(address, self.shape, dtype or "u1")
+        self.itemsize, is_half = self.values.itemsize, dtype in ("float16", "bfloat16")
+        self.type: Any = np.float32 if is_half else self.values.dtype.type
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, at: Any) -> Any:
+        value = self.values[at if type(at) is tuple else (at, 0)] if self.is_present else 0
+        return self.type(value) if issubclass(self.type, np.floating) else int(value)
+
+    def __setitem__(self, at: Any, value: Any) -> None:
+        self.values[at if type(at) is tuple else (at, 0)] = value
+
+
+def _primitives(lanes: int) -> dict[str, Any]:
+    def load(x: _Matrix, row: int, column: int, fill: Any = 0) -> Any:
+        return x.values[row, column : column + lanes].astype(x.type)
+
+    def store(x: _Matrix, row: int, column: int, value: Any) -> None:
+        x.values[row, column : column + lanes] = value
+
+    def atomic_add(x: _Matrix, row: int, column: int, value: Any) -> Any:
+        return cuda.atomic.add(x.values, (row, column), value)
+
+    def nothing(*args: Any) -> None:
+        pass
+
+    return {
+        **dict.fromkeys(("load", "load_whole"), load),
+        **dict.fromkeys(("store", "store_whole", "stream"), store),
+        **dict.fromkeys(("prefetch", "prefetch_vector", "team_barrier"), nothing),
+        **dict.fromkeys(("log1p", "log1p_unit"), np.log1p),
+        **{"exp_nonpositive": np.exp, "expm1_nonpositive": np.expm1, "log": np.log, "where": np.where},
+        **{"any_of": np.any, "total": np.sum, "largest": np.max, "popcount": int.bit_count, "atomic_add": atomic_add},
+        "present": lambda x: x.is_present,
+        "type_of": lambda x: x.type,
+        "until_aligned": lambda x, row, column: (
+            -(x.address + (row * x.shape[1] + column) * x.itemsize) % 64 // x.itemsize
+        ),
+        "cast": lambda value, like: np.full(lanes, value).astype(getattr(like, "type", like)),
+        "lane": lambda vector, position: vector[position],
+        "fma": lambda a, b, c: (a * b + c).astype(c.dtype),
+        "team": lambda: 1,
+        "rank": lambda: 0,
+        "exchange": lambda value, partner: value,
+        "matching": lambda value: 1,
+    }
+
+
+def _rebuild(described: Any, values: Iterator[Any]) -> Any:
+    if isinstance(described, TupleType):
+        fields = [_rebuild(each, values) for each in described.fields]
+        return tuple(fields) if described.kind is tuple else described.kind(*fields)
+    if described is None or isinstance(described, ArrayType):
+        return _Matrix(next(values), next(values), next(values), described and described.dtype)
+    return next(values)
+
+
+class Simulator(Driver):
+    """Everything happens at once, in the host's memory."""
+
+    name, memory, is_real = "simulator", 1 << 40, False
+    warp = block = most_threads = 1
+    most_blocks = 2
+
+    def __init__(self) -> None:
+        self._memory: dict[int, Any] = {}
+        self._times: list[float] = []
+
+    def _nothing(self, *args: Any) -> Any:
+        return None
+
+    __enter__ = __exit__ = follow = wait_for_stream = wait_for_event = _nothing
+
+    def allocate(self, size: int, pinned: bool) -> int:
+        room = np.empty(size + 256, np.uint8)
+        self._memory[address := room.ctypes.data + -room.ctypes.data % 256] = room
+        return address
+
+    def free(self, address: int, pinned: bool) -> None:
+        del self._memory[address]
+
+    def copy(self, to: int, source: int, size: int, stream: int) -> None:
+        ctypes.memmove(to, source, size)
+
+    upload = download = copy
+
+    def clear(self, address: int, size: int, stream: int) -> None:
+        ctypes.memset(address, 0, size)
+
+    def new_stream(self) -> int:
+        return 0
+
+    def new_event(self) -> int:
+        self._times.append(0.0)
+        return len(self._times) - 1
+
+    def record(self, event: int, stream: int) -> None:
+        self._times[event] = time.perf_counter()
+
+    def seconds(self, start: int, stop: int) -> float:
+        return self._times[stop] - self._times[start]
+
+    def load(self, kernel: Kernel, variant: Variant, layout: str) -> Launch:
+        # Python's own functions raise where C's give an infinity or NaN.
+        quiet = SimpleNamespace(
+            inf=math.inf, **{name: getattr(np, name) for name in ("exp", "expm1", "log", "log1p", "sqrt", "isinf")}
+        )
+        constants = {"LANES": variant.lanes, "ON_GPU": True, "math": quiet}
+        body = Translator(_primitives(variant.lanes), constants, lambda function: function).copy(kernel)
+
+        def run(blocks: int, team: int, teams: int, stream: int, values: Sequence[Any]) -> None:
+            items, fault, rest = values[0], values[1], iter(values[2:])
+            args = [_rebuild(each, rest) for each in variant.types]
+
+            @cuda.jit
+            def entry() -> None:
+                with np.errstate(all="ignore"):
+                    for item in range(cuda.grid(1), items, cuda.gridsize(1)):
+                        if body(item, *args):
+                            _view(fault, (1,), np.int64)[0] = item
+
+            entry[blocks, teams]()
+
+        return run
+
+    def multiply(self, product: Product, stream: int) -> None:
+        multiply_on_host(product)
+
+
+def multiply_on_host(product: Product) -> None:
+    dtype, a, flip_a, b, flip_b, c, rows, columns, depth, beta = product
+    left = _view(a, (depth, rows), dtype).T if flip_a else _view(a, (rows, depth), dtype)
+    right = _view(b, (columns, depth), dtype).T if flip_b else _view(b, (depth, columns), dtype)
+    out = _view(c, (rows, columns), dtype)
+    with np.errstate(all="ignore"):
+        out[...] = left @ right + out if beta else left @ right

@@ -1,0 +1,70 @@
+"""Loads a CPU kernel's object code with llvmlite alone, as a built-in function.
+
+That function is `entry(release_gil, start, stop, *args)`. It checks the types of its arguments itself, and returns
+MISMATCH if it was compiled for others. So a call costs a fraction of a microsecond, and none can misread an array.
+"""
+
+import ctypes
+from collections.abc import Callable
+from functools import cache
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from opcli.host.clock import phase
+from opcli.kernels.cache import building, cached
+from opcli.kernels.signature import Kernel, describe
+
+Entry: TypeAlias = Callable[..., int]
+ENTRY, MISMATCH = "opcli_entry", -2
+METH_FASTCALL = 0x80
+
+
+class _MethodDef(ctypes.Structure):
+    _fields_ = (("name", ctypes.c_char_p), ("code", ctypes.c_void_p), ("flags", ctypes.c_int), ("doc", ctypes.c_char_p))
+
+
+_entries: dict[Kernel, list[Entry]] = {}
+_loaded: dict[tuple[Kernel, Any], tuple[Any, _MethodDef]] = {}  # what the entries point into
+
+
+@cache
+def _linker() -> tuple[Any, Any, tuple[str, ...]]:
+    """llvmlite, its JIT, and what code must have been built for to run here."""
+    from llvmlite import __version__, binding
+
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    host = binding.get_process_triple(), binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten()
+    return binding, binding.create_lljit_compiler(), (__version__, np.__version__.partition(".")[0], *host)
+
+
+def _load(kernel: Kernel, types: tuple[Any, ...]) -> None:
+    def build() -> bytes:
+        from opcli.kernels.compiler.cpu import object_code
+
+        return object_code(kernel, types)
+
+    binding, jit, host = _linker()
+    builder = binding.JITLibraryBuilder().add_object_img(cached(kernel, (types, host), build))
+    library = builder.add_current_process().export_symbol(ENTRY).link(jit, f"kernel{len(_loaded)}")
+    method = _MethodDef(kernel.__name__.encode(), library[ENTRY], METH_FASTCALL, None)
+    _loaded[kernel, types] = library, method
+    prototype = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
+    entry = prototype(("PyCFunction_NewEx", ctypes.pythonapi))(ctypes.addressof(method), np.ndarray, None)
+    _entries[kernel] = [entry, *_entries.get(kernel, ())]
+
+
+def call(kernel: Kernel, release_gil: bool, start: int, stop: int, args: tuple[Any, ...]) -> int:
+    """Run `kernel` over a range, compiling or loading it first if need be. Returns the first bad item, or -1."""
+    for entry in _entries.get(kernel, ()):
+        if (result := entry(release_gil, start, stop, *args)) != MISMATCH:
+            return result
+    types = tuple(map(describe, args))
+    with phase("compile"), building:
+        if (kernel, types) not in _loaded:
+            _load(kernel, types)
+    for entry in _entries[kernel]:
+        if (result := entry(release_gil, start, stop, *args)) != MISMATCH:
+            return result
+    raise TypeError(f"{kernel.__name__} takes only plain arrays that are contiguous, aligned and in native byte order")

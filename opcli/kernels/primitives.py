@@ -1,0 +1,153 @@
+"""The operations that kernels may use besides arithmetic. These are declarations: each device supplies the bodies.
+
+Reading an array, as `x[i, j]` or with a load, widens float16 and bfloat16 to float32. Nothing checks bounds, and
+a negative index does not wrap around. A scalar beside a vector takes the vector's type.
+"""
+
+from typing import Any, TypeAlias
+
+Matrix: TypeAlias = Any
+"""An array as a kernel sees it."""
+Vector: TypeAlias = Any
+
+
+def present(array: Matrix) -> Any:
+    """Whether an optional array is given. It is known at compile time, so the other branch costs nothing."""
+
+
+def type_of(array: Matrix) -> Any:
+    """The type in which the array's entries are computed. `type_of(x)(0)` keeps float64 out of a float32 kernel."""
+
+
+# Vectors. `for column in range(0, width, LANES)` with `load` and `store` serves every width. A GPU launch chooses
+# lanes that divide the width.
+
+
+def load(array: Matrix, row: int, column: int, fill: Any = 0) -> Vector:
+    """`array[row, column:column + LANES]`, with `fill` past the end of the row."""
+
+
+def load_whole(array: Matrix, row: int, column: int) -> Vector:
+    """As `load`, for a vector that is known to lie inside the array."""
+
+
+def store(array: Matrix, row: int, column: int, value: Any) -> None:
+    """`array[row, column:column + LANES] = value`, rounded to the array's type, up to the end of the row."""
+
+
+def store_whole(array: Matrix, row: int, column: int, value: Any) -> None:
+    """As `store`, for a vector that is known to lie inside the array."""
+
+
+def store_over(array: Matrix, row: int, column: int, value: Any, stop: int) -> None:
+    """As `store`, where all that follows up to the row `stop` is yet to be written, and so may be overwritten.
+
+    Stopping at the end of a row takes a masked store, which costs tens of cycles on many processors.
+    """
+
+
+def stream(array: Matrix, row: int, column: int, value: Any) -> None:
+    """As `store_whole`, past the cache, so that the line is not read first. The address is a multiple of 64."""
+
+
+def until_aligned(array: Matrix, row: int, column: int) -> Any:
+    """The number of entries from `array[row, column]` to the next multiple of 64 bytes."""
+
+
+def prefetch(array: Matrix, row: int, column: int) -> None:
+    """Start to fetch an entry. Any position is harmless, also one outside the array."""
+
+
+def prefetch_vector(array: Matrix, row: int, column: int) -> None:
+    """As `prefetch`, for a vector."""
+
+
+def cast(value: Any, like: Any) -> Vector:
+    """A scalar or vector as a vector of an array's computed type; or a vector in a type such as np.float64."""
+
+
+def positions(like: Matrix) -> Vector:
+    """0, 1, ... LANES − 1, as int32."""
+
+
+def lane(vector: Vector, position: int) -> Any:
+    """One entry."""
+
+
+def where(mask: Vector, yes: Any, no: Any) -> Vector:
+    """Each lane from `yes` or from `no`, of which at least one is a vector."""
+
+
+def fma(a: Any, b: Any, c: Vector) -> Vector:
+    """`a * b + c`, in the type of `c`, and fused where the machine can."""
+
+
+def any_of(mask: Vector) -> Any:
+    """Whether a lane is true."""
+
+
+def total(vector: Vector) -> Any:
+    """The sum of the lanes."""
+
+
+def totals(a: Vector, b: Vector, c: Vector, d: Vector) -> Any:
+    """The `total` of four vectors as a tuple, in under half the instructions of four calls. CPU only."""
+
+
+def largest(vector: Vector) -> Any:
+    """The largest lane of a vector that holds no NaN."""
+
+
+def exp_nonpositive(x: Vector) -> Vector:
+    """exp(x) for x ≤ 0 or NaN. Results below the smallest normal number may be 0."""
+
+
+def log(x: Vector) -> Vector:
+    """The natural logarithm."""
+
+
+def log1p(x: Vector) -> Vector:
+    """log(1 + x) for finite x."""
+
+
+def log1p_unit(x: Vector) -> Vector:
+    """log(1 + x) for x in [−1/2, 1] or NaN."""
+
+
+def expm1_nonpositive(x: Vector) -> Vector:
+    """exp(x) − 1 for x ≤ 0 or NaN."""
+
+
+def copy_strided(to: int, to_step: int, source: int, source_step: int, size: int, count: int) -> None:
+    """Copy `count` runs of `size` bytes between two addresses. CPU only."""
+
+
+# Teams. On a GPU, a team of threads runs each item together. On the CPU a team is one thread.
+
+
+def team() -> Any:
+    """The threads in the team."""
+
+
+def rank() -> Any:
+    """This thread's number in its team."""
+
+
+def exchange(value: Any, partner: int) -> Any:
+    """The scalar that the thread of rank `partner` passes. The whole team, a power of two, must call it."""
+
+
+def team_barrier() -> None:
+    """Wait for the team, after which its threads see each other's writes."""
+
+
+def matching(value: int) -> Any:
+    """A bit for each rank that passes the same integer, in a team of a whole warp. GPU only."""
+
+
+def popcount(bits: int) -> Any:
+    """The number of bits that are set among the low 32. GPU only."""
+
+
+def atomic_add(array: Matrix, row: int, column: int, value: Any) -> Any:
+    """Add to an entry that other threads add to, and return what it held. GPU only."""

@@ -1,0 +1,45 @@
+"""Conformance cases of linear-cross-entropy."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from opcli.ops.case import BEYOND_16_BITS, Case, Refusal, Rng, Tensors, changed, size
+
+
+def _batch(rng: Rng, rows: int, width: int, classes: int, bias: bool = True, scale: float = 2) -> Tensors:
+    tensors = {
+        "X": rng.normal(size=(rows, width)) * scale,
+        "W": rng.normal(size=(classes, width)) / width**0.5,
+        "Label": rng.integers(0, classes, (rows, 1)),
+    }
+    return tensors | ({"Bias": rng.normal(size=(classes, 1))} if bias else {})
+
+
+def cases(rng: Rng) -> Iterator[Case]:
+    yield Case("plain", _batch(rng, 12, 5, 13))
+    yield Case("no-bias", _batch(rng, 4, 3, 70, False))
+    yield Case("one-class", _batch(rng, 2, 2, 1))
+    yield Case("wide", _batch(rng, 3, 300, 5))
+    yield Case("many-rows", _batch(rng, 1100, 3, 6))
+    yield Case("many-classes", changed(_batch(rng, 3, 1, BEYOND_16_BITS, False), "Label", 1, BEYOND_16_BITS - 1))
+    yield Case("large-logits", _batch(rng, 4, 6, 20, scale=300))
+    late = changed(_batch(rng, 3, 2, 4200), "Bias", slice(2100), -np.inf) | {
+        "Label": np.array([[4199], [2100], [3000]])
+    }
+    yield Case("masked-start-and-late-maximum", changed(late, "Bias", 4198, 110))
+    yield Case("no-rows", _batch(rng, 0, 3, 4), smooth=False)
+
+
+def random(rng: Rng) -> Case:
+    width = size(rng, 300)
+    rows = size(rng, min(20_000 // width, 500))
+    return Case("random", _batch(rng, rows, width, size(rng, 30_000 // max(width, rows // 4)), rng.random() < 0.5))
+
+
+def refusals(rng: Rng) -> Iterator[Refusal]:
+    good = _batch(rng, 5, 3, 9)
+    for grad in (False, True):
+        yield Refusal("Label[3, 0] is 9, outside [0, 9)", changed(good, "Label", 3, 9), {}, grad)
+    yield Refusal("sizes disagree", good | {"W": good["W"].T.copy()}, {})
+    yield Refusal("sizes disagree", good | {"Bias": good["Bias"][:8]}, {})

@@ -1,0 +1,107 @@
+"""sample-logits with a team for each row, which is how the GPU runs it. Only the sampled logits are read."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from opcli.kernels import HUGE
+from opcli.kernels.launch import Launcher
+from opcli.kernels.primitives import Matrix, atomic_add, rank, team, type_of
+from opcli.kernels.sampler import Drawn, as_columns, expected_counts
+from opcli.kernels.scalars import tol
+from opcli.ops.job import Block, Pass
+from opcli.ops.sampling import drawn
+
+
+class Results(NamedTuple):
+    samples: Matrix
+    probabilities: Matrix
+    logits: Matrix
+    labels: Matrix
+
+
+class Classes(NamedTuple):
+    """A row's classes are its `own`, and then those in the further columns of the one row `shared`."""
+
+    own: Matrix
+    shared: Matrix
+    labels: Matrix
+    """If given, `own` must begin with them."""
+
+
+def class_at(classes: Classes, i: int, j: int, count: int) -> int:
+    """The class in column j, or −1 if it is bad."""
+    found = classes.own[i, j] if j < classes.own.shape[1] else classes.shared[0, j]
+    differs = j < classes.labels.shape[1] and found != classes.labels[i, j]
+    return -1 if found < 0 or found >= count or differs else found
+
+
+def sample(
+    i: int, logits: Matrix, classes: Classes, own_q: Matrix, listed: Drawn, remove_hits: bool, out: Results
+) -> bool:
+    real, true, bad = type_of(out.logits), classes.labels.shape[1], False
+    for j in range(rank(), out.logits.shape[1], team()):
+        found, is_own = class_at(classes, i, j, logits.shape[1]), j < classes.own.shape[1]
+        q = own_q[i, j] if is_own else real(listed.q[0, j])
+        if found < 0 or q < real(0):
+            bad = True
+            continue
+        hit = False
+        for t in range(true if remove_hits and j >= true else 0):
+            hit |= classes.labels[i, t] == found
+        log_q = tol(math.log(q), out.logits) if is_own else real(listed.log_q[0, j])
+        value = (logits[i, found] - real(HUGE) if hit else logits[i, found]) - log_q
+        out.logits[i, j] = real(-HUGE) if hit and q == real(0) else tol(value, out.logits)
+        out.samples[i, j], out.probabilities[i, j] = found, q
+        if j < true:
+            out.labels[i, j] = j
+    return bad
+
+
+def scatter(i: int, classes: Classes, dy: Matrix, dx: Matrix) -> bool:
+    bad = False
+    for j in range(rank(), dy.shape[1], team()):
+        found = class_at(classes, i, j, dx.shape[1])
+        if found >= 0:
+            atomic_add(dx, i, found, dy[i, j])
+        bad |= found < 0
+    return bad
+
+
+class Sampling(Pass[Any]):
+    launcher: Launcher
+    listed = Drawn(None, None, None)
+
+    def prepare(self) -> None:
+        plan = self.plan
+        self.own = next(name for name in ("Samples", "CustomizedSamples", "Labels") if name in plan.inputs)
+        if self.own == "Labels":
+            classes, self.law = drawn(self.job)
+            self.listed = Drawn(
+                *map(self.launcher.put, as_columns(classes, self.law, plan["NT"], plan["NT+S"], plan.dtype))
+            )
+
+    def classes(self, block: Block) -> Classes:
+        return Classes(block[self.own], self.listed.classes, block.get("Labels"))
+
+
+class Forward(Sampling):
+    def __call__(self, block: Block) -> None:
+        launcher, columns, q = self.launcher, self.plan["NT+S"], block.get("CustomizedProbabilities")
+        q = expected_counts(launcher, self.law, block["Labels"], self.plan.dtype)[0] if q is None else q
+        args = block["Logits"], self.classes(block), q, self.listed, self.plan.attrs["remove_accidental_hits"]
+        launcher.run(sample, len(q), 100 * columns, *args, self.results(block), team=launcher.team_for(columns, 256))
+
+    def results(self, block: Block) -> Results:
+        return Results(block["Samples"], block["Probabilities"], block["SampledLogits"], block["SampledLabels"])
+
+    def finish(self) -> dict[str, Any]:
+        rows, plan = self.job.rows, self.plan
+        return {"LogitsDim": np.array([[rows], [plan["K"]]]), "LabelsDim": np.array([[rows], [plan["NT"]]])}
+
+
+class Gradient(Sampling):
+    def __call__(self, block: Block) -> None:
+        dy, size = block["SampledLogits@GRAD"], self.launcher.team_for(self.plan["NT+S"], 256)
+        self.launcher.run(scatter, len(dy), 0, self.classes(block), dy, block["Logits@GRAD"], team=size)

@@ -1,0 +1,216 @@
+"""sampled-softmax-loss on both devices.
+
+The sampled rows of W are gathered once, after NT rows of zeros. So one product gives a panel of logits [rows, NT+S],
+whose first columns are then filled in from the labels' own rows.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from opcli.host import memory
+from opcli.kernels import HUGE, LANES, panels
+from opcli.kernels.launch import Launcher
+from opcli.kernels.primitives import (
+    Matrix,
+    cast,
+    fma,
+    load,
+    present,
+    rank,
+    store,
+    team,
+    team_barrier,
+    total,
+    type_of,
+    where,
+)
+from opcli.kernels.sampler import as_columns, expected_counts, is_label
+from opcli.kernels.scalars import team_sum, tol, tol_vector
+from opcli.kernels.softmax import run_softmax, softmax_gradient, softmax_loss
+from opcli.kernels.tables import Picks, RowIndex, gather, locate, row_index
+from opcli.kernels.targets import BAD, Targets, counted_labels, counts
+from opcli.ops.job import Block, Pass
+from opcli.ops.sampling import drawn
+
+ALIGNED = 8  # a panel's columns are a multiple of this, for the sake of vectors and of the product
+
+
+class Model(NamedTuple):
+    w: Matrix
+    bias: Matrix
+    lookup: RowIndex
+    classes: Matrix
+    """[1, columns], with −1 where there is no negative."""
+    shift: Matrix
+    """Bias − log Q of each of them."""
+    penalty: float
+
+
+class Panel(NamedTuple):
+    x: Matrix
+    targets: Targets
+    log_q: Matrix
+    z: Matrix
+    slots: Matrix
+    """Gets the rows of the W that is held for the labels, or −1."""
+    columns: Matrix
+    """Gets their columns in z, or −1."""
+
+
+def add_bias(j: int, bias: Matrix, slots: Matrix, shift: Matrix) -> None:
+    shift[0, j] += bias[slots[j], 0] if slots[j] >= 0 else 0
+
+
+def complete(i: int, model: Model, panel: Panel) -> bool:
+    """From products to SampledLogits."""
+    z, targets, real = panel.z, panel.targets, type_of(panel.z)
+    bad = counted_labels(targets, i, model.lookup.height) == BAD
+    for j in range(rank() * LANES, z.shape[1], team() * LANES):
+        classes, logits = load(model.classes, 0, j), load(z, i, j) + load(model.shift, 0, j)
+        logits = tol_vector(where(is_label(classes, targets, i), logits - model.penalty, logits))
+        store(z, i, j, where(classes < 0, -math.inf, logits))
+    team_barrier()
+    for t in range(targets.labels.shape[1]):
+        slot = -1 if bad or targets.labels[i, t] == targets.ignored else locate(targets.labels[i, t], model.lookup)
+        products = cast(0, z)
+        for c in range(rank() * LANES, panel.x.shape[1] if slot >= 0 else 0, team() * LANES):
+            products = fma(load(panel.x, i, c), load(model.w, slot, c), products)
+        value = team_sum(total(products))
+        if rank() == 0:
+            panel.slots[i, t], panel.columns[i, t] = slot, t if slot >= 0 else -1
+            if slot >= 0:
+                z[i, t] = tol(value + (model.bias[slot, 0] if present(model.bias) else real(0)) - panel.log_q[i, t], z)
+    team_barrier()
+    return bad
+
+
+def forward(i: int, model: Model, panel: Panel, loss: Matrix) -> bool:
+    bad = complete(i, model, panel)
+    softmax_loss(i, panel.z, Targets(panel.columns, -1), loss)
+    return bad
+
+
+def slopes(i: int, model: Model, panel: Panel, dy: Matrix, at_labels: Matrix) -> bool:
+    bad = complete(i, model, panel)
+    softmax_gradient(i, panel.z, Targets(panel.columns, -1), dy, at_labels, panel.z, False)
+    return bad
+
+
+def add_label_rows(i: int, w: Matrix, panel: Panel, dx: Matrix) -> None:
+    """The labels' part of X@GRAD."""
+    for c in range(rank() * LANES, dx.shape[1], team() * LANES):
+        sums = load(dx, i, c) if counts(panel.targets, i) else cast(0, dx)
+        for t in range(panel.slots.shape[1]):
+            if panel.slots[i, t] >= 0:
+                sums = fma(panel.z[i, t], load(w, panel.slots[i, t], c), sums)
+        store(dx, i, c, sums)
+
+
+def accumulate(j: int, part: Matrix, bias_part: Matrix, sums: Matrix) -> None:
+    """The last column of `sums`, which are float64, is the bias's."""
+    for c in range(rank(), sums.shape[1], team()):
+        sums[j, c] += part[j, c] if c < part.shape[1] else bias_part[j, 0]
+
+
+def deliver(k: int, order: Matrix, slots: Matrix, sums: Matrix, dw: Matrix, dbias: Matrix) -> None:
+    """Add `sums` at their slots. `order` sorts the slots, and the first of equal ones adds all their rows."""
+    slot = slots[order[k]]
+    if slot < 0 or (k > 0 and slots[order[k - 1]] == slot):
+        return
+    for c in range(rank(), sums.shape[1], team()):
+        value, other = 0.0, k
+        while other < len(order) and slots[order[other]] == slot:
+            value, other = value + sums[order[other], c], other + 1
+        if c < dw.shape[1]:
+            dw[slot, c] += value
+        else:
+            dbias[slot, 0] += value
+
+
+class InPanels(Pass[Launcher]):
+    sampled: Any = None
+
+    def _gather(self, block: Block) -> None:
+        plan, launcher, held = self.plan, self.launcher, self.job.table_rows
+        (classes, self.law), columns = drawn(self.job), plan["NT+S"] + -plan["NT+S"] % ALIGNED
+        memory.require(columns * (plan["D"] + 1) * (plan.dtype.itemsize + 12 * plan.grad), "the sampled part of W")
+        listed = as_columns(classes, self.law, plan["NT"], columns, plan.dtype)
+        self.slots = (
+            listed.classes[0]
+            if held is None
+            else np.where(listed.classes[0] < 0, -1, np.searchsorted(held, listed.classes[0]))
+        )
+        slots, shift = launcher.put(self.slots), launcher.put(-listed.log_q)
+        if "Bias" in block:
+            launcher.run(add_bias, columns, 64, block["Bias"], slots, shift)
+        self.sampled, index = gather(launcher, block["W"], plan.dtype, slots), row_index(launcher, held, plan["K"])
+        on_device = slots.reshape(1, -1) if held is None else launcher.put(listed.classes)
+        self.model = Model(
+            block["W"], block.get("Bias"), index, on_device, shift, HUGE * plan.attrs["remove_accidental_hits"]
+        )
+
+    def panels(self, block: Block, slots: Any) -> Iterator[tuple[slice, Panel]]:
+        launcher, dtype, (labels, ignored) = self.launcher, self.plan.dtype, block.targets
+        if self.sampled is None:
+            self._gather(block)
+        log_q = expected_counts(launcher, self.law, labels, dtype)[1]
+        for rows in panels.spans(len(labels), panels.panel_rows(launcher, len(self.sampled) + self.plan["D"], dtype)):
+            targets = Targets(labels[rows], ignored)
+            x, columns = (
+                gather(launcher, block["X"][rows], dtype, None, targets),
+                launcher.empty(targets.labels.shape, np.int64),
+            )
+            yield rows, Panel(x, targets, log_q[rows], panels.logits(launcher, x, self.sampled), slots[rows], columns)
+
+
+class Forward(InPanels):
+    def __call__(self, block: Block) -> None:
+        for rows, panel in self.panels(block, self.launcher.empty(block["Labels"].shape, np.int64)):
+            run_softmax(
+                self.launcher, forward, (panel.z,), self.model, panel, block["Loss"][rows], also=(panel.x, self.model.w)
+            )
+
+
+class Gradient(InPanels):
+    listed: Any = None
+    """The gradient of the sampled rows, and then of their bias."""
+
+    def prepare(self) -> None:
+        self.is_summing = "W@GRAD" in self.plan.outputs or "Bias@GRAD" in self.plan.outputs
+        if self.is_summing:
+            self.sums = self.launcher.row_sums(self.job.rows_held(self.plan["K"]), self.plan["D"], self.plan.dtype)
+
+    def _add_listed(self, panel: Panel) -> None:
+        launcher, (columns, width) = self.launcher, self.sampled.shape
+        if self.listed is None:
+            self.listed = launcher.zeros((columns, width + 1), np.float64)
+        part, bias_part = launcher.empty((columns, width), panel.z.dtype), launcher.empty((columns, 1), panel.z.dtype)
+        launcher.matmul(panel.z, panel.x, part, flip_a=True)
+        launcher.matmul(panel.z, panels.ones(launcher, len(panel.z), panel.z.dtype), bias_part, flip_a=True)
+        launcher.run(accumulate, columns, 20 * width, part, bias_part, self.listed, team=launcher.team_for(width))
+
+    def __call__(self, block: Block) -> None:
+        launcher, shape = self.launcher, block["Labels"].shape
+        slots, at_labels = launcher.empty(shape, np.int64), launcher.empty(shape, self.plan.dtype)
+        for rows, panel in self.panels(block, slots):
+            args = self.model, panel, block["Loss@GRAD"][rows], at_labels[rows]
+            run_softmax(launcher, slopes, (panel.z, panel.z), *args, also=(panel.x, self.model.w))
+            if "X@GRAD" in block:
+                launcher.matmul(panel.z, self.sampled, dx := block["X@GRAD"][rows])
+                launcher.run_rows(add_label_rows, len(dx), (dx, block["W"]), block["W"], panel, dx)
+            if self.is_summing:
+                self._add_listed(panel)
+        if self.is_summing:
+            self.sums.add(Picks(slots, at_labels, block["X"]))
+
+    def finish(self) -> dict[str, Any]:
+        if not self.is_summing:
+            return {}
+        launcher, (dw, dbias) = self.launcher, self.sums.finish()
+        if self.listed is not None:
+            args = launcher.put(np.argsort(self.slots, kind="stable")), launcher.put(self.slots), self.listed, dw, dbias
+            launcher.run(deliver, len(self.slots), 20 * dw.shape[1], *args, team=launcher.team_for(dw.shape[1]))
+        return {"W@GRAD": dw, "Bias@GRAD": dbias}

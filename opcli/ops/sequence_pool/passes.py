@@ -1,0 +1,219 @@
+"""The passes of pooling, with the kernels that both devices run alike. Each device adds those that read every row."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from opcli.kernels import LANES
+from opcli.kernels.launch import Launcher
+from opcli.kernels.primitives import Matrix, cast, exchange, load, prefetch, present, rank, store, team, type_of
+from opcli.kernels.scalars import team_max, team_sum
+from opcli.kernels.tables import gather, row_index
+from opcli.ops.job import Block, Pass
+from opcli.ops.sequence_pool import ROOTS
+from opcli.ops.sequence_pool.rows import (
+    BAD,
+    COUNT,
+    FIRST,
+    LAST,
+    NO_PADDING,
+    Cut,
+    Pooled,
+    Rows,
+    Rule,
+    bounds,
+    divisor,
+    end_row,
+    length,
+    source,
+)
+
+NOWHERE = 2**62
+NOT_POOLED = Pooled(None, None)
+
+
+def take_census(s: int, rows: Rows, cut: Cut, carried: Matrix, census: Matrix) -> bool:
+    """`carried` is what earlier blocks found of the first sequence. It checks the mask and the ids."""
+    count, first, last, bad = 0, NOWHERE, -1, False
+    begin, end = bounds(cut, s)
+    for r in range(begin + rank(), end, team()):
+        row = source(rows, r)
+        bad |= row == BAD or (present(rows.mask) and rows.mask[r, 0] >> 1 != 0)
+        if row >= 0:
+            count, first, last = count + 1, min(first, cut.first + r), cut.first + r
+    count, first, last = team_sum(count), -team_max(-first), team_max(last)
+    if s == 0 and present(carried) and carried[0, COUNT]:
+        count, first, last = count + carried[0, COUNT], carried[0, FIRST], max(last, carried[0, LAST] + 0)
+    if rank() == 0:
+        census[s, COUNT], census[s, FIRST], census[s, LAST] = count, first if count else -1, last
+    return bad
+
+
+def pick(s: int, rows: Rows, cut: Cut, last: bool, pad: float, carried: Matrix, out: Matrix) -> bool:
+    """Copy the sequence's first or last row. One that lay in an earlier block is `carried`."""
+    if s + 8 < len(out) and not present(rows.ids):
+        prefetch(rows.values, end_row(cut, s + 8, last) - cut.first, 0)
+    chosen = end_row(cut, s, last)
+    row = source(rows, chosen - cut.first) if cut.first <= chosen < cut.first + cut.rows else -1
+    for c in range(rank() * LANES, out.shape[1], team() * LANES):
+        if row >= 0:
+            store(out, s, c, load(rows.values, row, c))
+        else:
+            store(out, s, c, cast(load(carried, 0, c), out) if present(carried) and chosen >= 0 else cast(pad, out))
+    return row == BAD
+
+
+def _pieces(cut: Cut, owners: Matrix, slot: int) -> tuple[int, int]:
+    """The sequence whose first piece in the block is in `slot`, or −1; and the number of its pieces."""
+    s = owners[slot] + 0
+    if s < 0:
+        return -1, 0
+    begin, end = bounds(cut, s)
+    return s if begin >= (slot >> 1) * cut.tile else -1, (end - 1) // cut.tile - (slot >> 1) + 1
+
+
+def _slot_of(first: int, piece: int) -> int:
+    return first if piece == 0 else (first & -2) + 2 * piece
+
+
+def merge_sums(
+    item: int, cut: Cut, rule: Rule, owners: Matrix, pieces: Pooled, carries: Any, out: Pooled, step: int
+) -> None:
+    """Over the slots, and in each over `step` ranges of columns. `carries` is what comes in, and what goes on."""
+    slot, (before, after) = item // step, carries
+    s, count = _pieces(cut, owners, slot)
+    for c in range(item % step, out.values.shape[1] if s >= 0 else 0, step):
+        total = 0.0
+        for piece in range(rank(), count, team()):
+            total += pieces.values[_slot_of(slot, piece), c]
+        total = team_sum(total) + (before.values[0, c] if present(before.values) and s == 0 else 0.0)
+        if rank() == 0:
+            rows = length(cut, s)
+            out.values[s, c] = total / divisor(float(rows), rule.roots, 1.0) if rows else rule.pad
+            if present(after.values) and s == len(out.values) - 1:
+                after.values[0, c] = total
+
+
+def _better(value: Any, row: int, other: Any, other_row: int) -> tuple[Any, int]:
+    """A NaN wins, and the lower row on a tie. A row of −1 stands for nothing."""
+    tied = value == other or (value != value and other != other)
+    wins = other_row < row if tied else other > value or other != other
+    return (other, other_row) if row < 0 or (other_row >= 0 and wins) else (value, row)
+
+
+def merge_maxima(
+    item: int, cut: Cut, rule: Rule, owners: Matrix, pieces: Pooled, carries: Any, out: Pooled, step: int
+) -> None:
+    """As `merge_sums`."""
+    slot, (before, after), real = item // step, carries, type_of(out.values)
+    s, count = _pieces(cut, owners, slot)
+    for c in range(item % step, out.values.shape[1] if s >= 0 else 0, step):
+        best, row = real(-math.inf), -1
+        if present(before.values) and s == 0:
+            best, row = real(before.values[0, c]), before.chosen[0, c] + 0
+        for piece in range(rank(), count, team()):
+            best, row = _better(
+                best, row, pieces.values[_slot_of(slot, piece), c], pieces.chosen[_slot_of(slot, piece), c]
+            )
+        distance = team() >> 1
+        while distance:
+            best, row = _better(best, row, exchange(best, rank() ^ distance), exchange(row, rank() ^ distance))
+            distance >>= 1
+        if rank() == 0:
+            out.values[s, c] = best if length(cut, s) else real(rule.pad)
+            if present(out.chosen):
+                out.chosen[s, c] = row if row >= 0 else end_row(cut, s, False)
+            if present(after.values) and s == len(out.values) - 1:
+                after.values[0, c], after.chosen[0, c] = best, row
+
+
+def route(s: int, rows: Rows, cut: Cut, index: Matrix, last: bool, dy: Matrix, dx: Matrix) -> bool:
+    """Each entry's gradient goes to the row that `index` names; without one, to the first or last row."""
+    chosen, begin, end, bad = end_row(cut, s, last), cut.offsets[s], cut.offsets[s + 1], False
+    for c in range(rank(), dy.shape[1], team()):
+        row = index[s, c] if present(index) else chosen
+        if row != -1 if chosen < 0 else not begin <= row < end:
+            bad = True
+        elif cut.first <= row < cut.first + cut.rows:
+            bad |= source(rows, row - cut.first) < 0
+            dx[row - cut.first, c] = dy[s, c]
+    return bad
+
+
+class Pooling(Pass[Any]):
+    launcher: Launcher
+    carried: Any = None
+
+    def prepare(self) -> None:
+        if "Ids" in self.plan.inputs:
+            self.lookup = row_index(self.launcher, self.job.table_rows, self.plan["R"])
+
+    def rows(self, block: Block) -> Rows:
+        if "Ids" not in block:
+            return Rows(block.get("X"), block.get("Mask"))
+        padding = NO_PADDING if self.plan.attrs["padding_idx"] is None else self.plan.attrs["padding_idx"]
+        return Rows(block.get("W"), block.get("Mask"), block["Ids"], block.get("Weights"), padding, self.lookup)
+
+    def cut(self, block: Block, tile: int = 1, longest: int = NOWHERE) -> Cut:
+        rows = len(block.rows)
+        has_pieces = longest != NOWHERE and (rows > longest or block.continued or block.unfinished)
+        return Cut(
+            block.offsets, block.rows.start, rows, block.get("Census"), tile, longest, has_pieces * 2 * -(-rows // tile)
+        )
+
+    def carry(self, block: Block, results: Any) -> None:
+        """Keep the last row of `results` if its sequence goes on."""
+        self.carried = gather(self.launcher, results[len(results) - 1 :], results.dtype) if block.unfinished else None
+
+    def route(self, block: Block, dx: Any) -> None:
+        dy, last = block["Out@GRAD"], self.plan.attrs["pooltype"] == "LAST"
+        args = self.rows(block), self.cut(block), block.get("MaxIndex"), last, dy, dx
+        self.launcher.run(
+            route, len(dy), 64 + dx.nbytes / max(len(dy), 1), *args, team=self.launcher.team_for(dy.shape[1])
+        )
+
+
+class Census(Pooling):
+    def __call__(self, block: Block) -> None:
+        census, mean = block["Census"], len(block.rows) // len(block.sequences)
+        args = self.rows(block), self.cut(block), self.carried, census
+        self.launcher.run(take_census, len(census), 16 * mean + 32, *args, team=self.launcher.team_for(mean // 4, 256))
+        self.carry(block, census)
+
+
+class Forward(Pooling):
+    def tiling(self, width: int) -> tuple[int, int]:
+        """The rows of a tile, and of the longest sequence that is not cut. They follow from the width alone."""
+        raise NotImplementedError
+
+    def reduce(self, rows: Rows, cut: Cut, rule: Rule, out: Pooled, pieces: Pooled, owners: Any) -> None:
+        """Pool each short sequence into `out` and each piece into `pieces`, and note each slot's sequence."""
+        raise NotImplementedError
+
+    def __call__(self, block: Block) -> None:
+        plan, launcher, rows, values = self.plan, self.launcher, self.rows(block), block["Out"]
+        pooltype, pad, width = plan.attrs["pooltype"], plan.attrs["pad_value"], values.shape[1]
+        if pooltype in ("FIRST", "LAST"):
+            args = rows, self.cut(block), pooltype == "LAST", pad, self.carried, values
+            launcher.run_rows(pick, len(values), (values, rows.values), *args)
+            return self.carry(block, values)
+        cut, rule = self.cut(block, *self.tiling(width)), Rule(ROOTS.get(pooltype, -1), pad, not plan.compat)
+        out = Pooled(values, block.get("MaxIndex"))
+        if not cut.slots:
+            return self.reduce(rows, cut, rule, out, NOT_POOLED, None)
+
+        def room(count: int, sums: Any) -> Pooled:
+            if pooltype == "MAX":
+                return Pooled(launcher.empty((count, width), plan.dtype), launcher.empty((count, width), np.int64))
+            return Pooled(launcher.empty((count, width), sums), None)
+
+        # A GPU sums a piece, which is short, in the job's own type.
+        pieces = room(cut.slots, np.float64 if launcher.module == "cpu" else plan.dtype)
+        owners, before = launcher.empty((cut.slots,), np.int64), self.carried or NOT_POOLED
+        self.carried = room(1, np.float64) if block.unfinished else NOT_POOLED
+        self.reduce(rows, cut, rule, out, pieces, owners)
+        size = launcher.team_for(cut.slots // 16)
+        step = max(min(width, (1 << 21) // (cut.slots * size)), 1) if size > 1 else 1
+        args = cut, rule, owners, pieces, (before, self.carried), out, step
+        launcher.run(merge_maxima if pooltype == "MAX" else merge_sums, cut.slots * step, 0, *args, team=size)

@@ -1,0 +1,117 @@
+"""How pooling finds its rows and cuts its work, on both devices and for both operators that pool.
+
+A short sequence is one item of work. A long one, or one that crosses the edge of the block, is pooled in pieces
+that are then merged in order. The block's rows fall into tiles, and as a long sequence is longer than a tile, at
+most two of them meet one: the one that holds its first row, and the one that holds its last. So each tile has two
+slots for pieces, and the cut needs no list that the host would have to make from the offsets.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+from opcli.kernels.primitives import Matrix, present, rank
+from opcli.kernels.scalars import last_at_most
+from opcli.kernels.tables import RowIndex, locate
+
+LEFT_OUT, BAD = -1, -2
+NO_PADDING = -(2**63)
+COUNT, FIRST, LAST = 0, 1, 2  # the columns of a census
+
+
+class Rows(NamedTuple):
+    values: Matrix
+    """The block's rows, or the table that `ids` look theirs up in."""
+    mask: Matrix
+    ids: Matrix = None
+    weights: Matrix = None
+    padding: int = NO_PADDING
+    lookup: RowIndex = RowIndex(0)
+
+
+class Cut(NamedTuple):
+    offsets: Matrix
+    first: int
+    """The number of the block's first row."""
+    rows: int
+    census: Matrix
+    """None if every row counts."""
+    tile: int
+    longest: int
+    """Of the sequences that are not cut."""
+    slots: int
+    """Items below this are slots for pieces, and the others are the sequences."""
+
+
+class Pooled(NamedTuple):
+    """Results for sequences or for pieces. `chosen`, the rows that the maxima came from, may be None."""
+
+    values: Matrix
+    chosen: Matrix
+
+
+class Rule(NamedTuple):
+    roots: int
+    pad: float
+    nan_wins: bool
+    """If not, a NaN counts only in a sequence's first row."""
+
+
+def source(rows: Rows, r: int) -> int:
+    """The row of `rows.values` for row r of the block; or LEFT_OUT, or BAD."""
+    if present(rows.mask) and rows.mask[r, 0] == 0:
+        return LEFT_OUT
+    if not present(rows.ids):
+        return r
+    wanted = rows.ids[r, 0] + 0
+    if wanted == rows.padding:
+        return LEFT_OUT
+    return locate(wanted, rows.lookup) if 0 <= wanted < rows.lookup.height else BAD
+
+
+def bounds(cut: Cut, s: int) -> tuple[int, int]:
+    """A sequence's rows in the block. Any offsets give rows inside it: a GPU runs this while they are checked."""
+    begin = min(max(cut.offsets[s] - cut.first, 0), cut.rows)
+    return begin, min(max(cut.offsets[s + 1] - cut.first, begin), cut.rows)
+
+
+def is_in_pieces(cut: Cut, s: int) -> bool:
+    begin, end = cut.offsets[s] - cut.first, cut.offsets[s + 1] - cut.first
+    return end - begin > cut.longest or begin < 0 or end > cut.rows
+
+
+def span(cut: Cut, item: int) -> tuple[int, int, int]:
+    """The item's sequence, or −1 if it has no work; and its rows in the block."""
+    if item >= cut.slots:
+        begin, end = bounds(cut, item - cut.slots)
+        return -1 if is_in_pieces(cut, item - cut.slots) else item - cut.slots, begin, end
+    top = (item >> 1) * cut.tile
+    bottom = min(top + cut.tile, cut.rows)
+    s = last_at_most(cut.offsets, len(cut.offsets) - 1, cut.first + (bottom - 1 if item & 1 else top))
+    begin, end = bounds(cut, s)
+    is_wanted = is_in_pieces(cut, s) and (begin > top or item & 1 == 0)
+    return s if is_wanted else -1, max(begin, top), min(end, bottom)
+
+
+def claim(cut: Cut, item: int, owners: Matrix) -> tuple[int, int, int]:
+    """As `span`, and note a slot's sequence for the merge."""
+    found = span(cut, item)
+    if item < cut.slots and rank() == 0:
+        owners[item] = found[0]
+    return found
+
+
+def length(cut: Cut, s: int) -> int:
+    """The rows that count, in the whole sequence."""
+    return cut.census[s, COUNT] if present(cut.census) else cut.offsets[s + 1] - cut.offsets[s]
+
+
+def end_row(cut: Cut, s: int, last: bool) -> int:
+    """The number of the first or last row that counts, or −1 if none does."""
+    if present(cut.census):
+        return cut.census[s, LAST if last else FIRST]
+    return -1 if length(cut, s) == 0 else cut.offsets[s + 1] - 1 if last else cut.offsets[s]
+
+
+def divisor(count: Any, roots: int, one: Any) -> Any:
+    """√count to the power `roots`. `count` is a float like `one`."""
+    return one if roots == 0 else count if roots == 2 else math.sqrt(count)

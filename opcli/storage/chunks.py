@@ -1,0 +1,121 @@
+"""Reads any box of a tensor that lies in equal chunks, on all cores, straight into the result."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from opcli.host import Array, DType, Shape, buffers
+from opcli.kernels.launch import Threads
+from opcli.kernels.primitives import Matrix, copy_strided
+from opcli.storage.source import PLAIN, Access, Source
+
+MOST_AT_ONCE = 64 << 20  # bytes of chunks that are mapped or decoded together
+LINES = 128  # that are copied from one chunk before the next; their part of the result stays in the cache
+# For each axis: where the box begins in its first chunk, its size, the chunk's size; and the strides in a chunk, in
+# the result (both in bytes) and in the list of chunks.
+BEGIN, SIZE, CHUNK, IN_CHUNK, IN_RESULT, IN_LIST = range(6)
+
+
+def assemble(start: int, stop: int, axes: Matrix, addresses: Matrix, item: int, result: int) -> None:
+    """Over the lines of the box, along its last axis. An item is `item` bytes, and `result` is an address."""
+    last, line = len(axes) - 1, start
+    while line < stop:
+        number, within, to, rest, count = 0, 0, result, line, min(stop - line, LINES)
+        for axis in range(last - 1, -1, -1):
+            rest, at = divmod(rest, axes[axis, SIZE])
+            chunk, inside = divmod(axes[axis, BEGIN] + at, axes[axis, CHUNK])
+            number, within = number + chunk * axes[axis, IN_LIST], within + inside * axes[axis, IN_CHUNK]
+            to += at * axes[axis, IN_RESULT]
+            if axis == last - 1:
+                count = min(count, axes[axis, SIZE] - at, axes[axis, CHUNK] - inside)
+        column, inside = 0, axes[last, BEGIN]
+        while column < axes[last, SIZE]:
+            run = min(axes[last, SIZE] - column, axes[last, CHUNK] - inside) if axes[last, IN_CHUNK] == item else 1
+            source = addresses[number] + within + inside * axes[last, IN_CHUNK]
+            copy_strided(
+                to + column * item, axes[last - 1, IN_RESULT], source, axes[last - 1, IN_CHUNK], run * item, count
+            )
+            column, inside = column + run, inside + run
+            if inside == axes[last, CHUNK]:
+                number, inside = number + 1, 0
+        line += count
+
+
+class Chunks(Source):
+    is_direct = False
+
+    def __init__(self, label: str, shape: Sequence[int], dtype: DType, chunk: Shape, strides: Sequence[int]) -> None:
+        """`strides` are those within a chunk."""
+        super().__init__(label, shape, dtype)
+        self.chunk, self.strides, self.chunk_bytes = chunk, strides, math.prod(chunk) * dtype.itemsize
+        self.grid = tuple(-(-size // extent) for size, extent in zip(self.shape, chunk, strict=True))
+
+    def addresses(self, numbers: Array, needed: int, access: Access) -> tuple[Array, object]:
+        """Where these chunks, numbered in C order, lie decoded in memory; and what keeps them there.
+
+        `needed` bytes of them will be used.
+        """
+        raise NotImplementedError
+
+    def begin_box(self, touched: list[range]) -> None:
+        """A box is about to be read that touches these chunks along each axis."""
+
+    def read(self, start: int, stop: int, access: Access = PLAIN) -> Array:
+        return self.box((slice(start, stop),), access)
+
+    def box(self, index: tuple[slice, ...], access: Access) -> Array:
+        ranges = [range(part.start, part.stop) for part in index] + [range(size) for size in self.shape[len(index) :]]
+        result = buffers.empty(tuple(map(len, ranges)), self.dtype)
+        if result.size:
+            self.begin_box(self._touched(ranges))
+            self._fill(result, ranges, access)
+        return result
+
+    def _touched(self, ranges: list[range]) -> list[range]:
+        return [
+            range(each.start // size, (each.stop - 1) // size + 1)
+            for each, size in zip(ranges, self.chunk, strict=True)
+        ]
+
+    def _fill(self, result: Array, ranges: list[range], access: Access) -> None:
+        touched = self._touched(ranges)
+        counts = list(map(len, touched))
+        if math.prod(counts) > 1 and math.prod(counts) * self.chunk_bytes > MOST_AT_ONCE:
+            axis = next(axis for axis, count in enumerate(counts) if count > 1)
+            edge, whole = touched[axis][counts[axis] // 2] * self.chunk[axis], ranges[axis]
+            for half in (range(whole.start, edge), range(edge, whole.stop)):
+                part = result[(*[slice(None)] * axis, slice(half.start - whole.start, half.stop - whole.start))]
+                self._fill(part, [*ranges[:axis], half, *ranges[axis + 1 :]], access)
+            return
+        numbers = np.ravel_multi_index(
+            np.ix_(*(np.arange(each.start, each.stop) for each in touched)), self.grid
+        ).ravel()
+        addresses, kept = self.addresses(numbers, result.nbytes, access)
+        axes = [
+            [
+                each.start % self.chunk[axis],
+                len(each),
+                self.chunk[axis],
+                self.strides[axis],
+                result.strides[axis],
+                math.prod(counts[axis + 1 :]),
+            ]
+            for axis, each in enumerate(ranges)
+        ]
+        item = self.dtype.itemsize
+        axes += [[0, 1, 1, item, item, 1]] * (len(axes) == 1)
+        # Last axes that are whole, and lie alike in a chunk and in the result, count as one item.
+        while (
+            len(axes) > 2
+            and axes[-1][SIZE] == axes[-1][CHUNK]
+            and counts[len(axes) - 1] == 1
+            and axes[-1][IN_CHUNK] == item
+            and axes[-2][IN_RESULT] == item * axes[-1][SIZE]
+        ):
+            item *= axes.pop()[SIZE]
+        lines = math.prod(axis[SIZE] for axis in axes[:-1])
+        Threads(access.threads).run(
+            assemble, lines, 2 * result.nbytes / lines, np.array(axes), addresses, item, result.ctypes.data
+        )
+        del kept

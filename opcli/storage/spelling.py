@@ -1,0 +1,61 @@
+"""How files spell names, and the parts of ragged and row-sparse tensors. Nothing above storage parses a name."""
+
+import re
+from collections.abc import Container
+from enum import Enum
+from functools import lru_cache
+from typing import NamedTuple
+
+
+@lru_cache(4096)
+def normal(name: str) -> str:
+    """What is left of a name when case, underscores and @ do not count."""
+    return name.lower().replace("_", "").replace("@", "")
+
+
+class Form(Enum):
+    """The ways to give a level of a LoD."""
+
+    OFFSETS = "offsets"
+    LENGTHS = "lengths"
+    STARTS = "starts"  # offsets without the last
+
+
+class Level(NamedTuple):
+    number: int
+    form: Form = Form.OFFSETS
+
+
+def level_name(owner: str, number: int) -> str:
+    return f"{owner}@LOD{number}"
+
+
+@lru_cache(4096)
+def level_of(member: str, owner: str, bare: bool = True) -> Level | None:
+    """The level of `owner`'s LoD that `member` spells, if any. `bare` admits names without the owner."""
+    name, prefix = normal(member), normal(owner)
+    rest = name.removeprefix(prefix) if name.startswith(prefix) else None
+    if rest and (numbered := re.fullmatch("lod([0-9]{1,3})", rest)):
+        return Level(int(numbered[1]))
+    forms = {"lod": Form.OFFSETS} | {form.value: form for form in Form}
+    form = forms.get(rest or "") or (forms.get(name) if bare else None)
+    return form and Level(0, form)
+
+
+def owner_of(member: str) -> str | None:
+    """The normal name of the tensor whose LoD `member` may be part of: "" for a bare name, and None if it is none."""
+    found = re.fullmatch("(.*?)(?:lod[0-9]{0,3}|offsets|lengths|starts)", normal(member))
+    return found and found[1]
+
+
+def levels_in(tensors: Container[str], owner: str) -> list[str]:
+    """The names of the levels that opcli would write for `owner` and that are there, outermost first."""
+    names: list[str] = []
+    while level_name(owner, len(names)) in tensors:
+        names.append(level_name(owner, len(names)))
+    return names
+
+
+def sparse_names(owner: str) -> tuple[str, str]:
+    """Of a row-sparse tensor's row numbers, and of its height."""
+    return f"{owner}@ROWS", f"{owner}@HEIGHT"

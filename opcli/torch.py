@@ -1,0 +1,181 @@
+"""`opcli.run` on PyTorch tensors, on their device and under autograd. One bridge serves every operator.
+
+loss = opcli.torch.run("hsigmoid", {"X": x, "W": w, "Label": labels}, num_classes=n, is_sparse=True)["Out"]
+loss.mean().backward()
+"""
+
+from collections.abc import Iterable, Mapping
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from opcli import ops
+from opcli.engine.in_memory import evaluate
+from opcli.engine.names import meaning_of
+from opcli.errors import InputError
+from opcli.host import named_dtype
+from opcli.ops.declare import GRAD, Kind, Operator
+from opcli.ops.losses import SEQUENCE_LOSS
+from opcli.storage.spelling import levels_in, sparse_names
+
+try:
+    import torch
+except ImportError as error:
+    raise ImportError("opcli.torch needs PyTorch: install opcli with the extra [torch]") from error
+
+__all__ = ["run"]
+
+
+def as_tensor(array: Any) -> torch.Tensor:
+    """Over the same memory."""
+    if not isinstance(array, np.ndarray):
+        return torch.as_tensor(array, device=f"cuda:{array.card.driver.ordinal}")
+    if array.dtype.kind == "V":
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
+
+
+def _as_array(name: str, value: Any) -> Any:
+    if not isinstance(value, torch.Tensor):
+        return value
+    if value.layout is not torch.strided or not (value.is_cpu or value.is_cuda):
+        raise InputError(f"{name} must be a dense tensor on the CPU or on a CUDA device")
+    if value.is_cuda:
+        return value.contiguous()
+    if value.dtype is torch.bfloat16:
+        return value.detach().view(torch.int16).numpy().view(named_dtype("bfloat16"))
+    return value.numpy(force=True)
+
+
+class _Call(NamedTuple):
+    operator: Operator
+    options: tuple[Any, ...]
+    """device, threads, memory, compat, uint16, ignore"""
+    attributes: dict[str, Any]
+
+    def run(self, tensors: Mapping[str, Any], unwanted: frozenset[str] | None = None) -> dict[str, torch.Tensor]:
+        """With `unwanted`, the other gradients."""
+        arrays, grad = {name: _as_array(name, value) for name, value in tensors.items()}, unwanted is not None
+        results = evaluate(
+            self.operator.name, arrays, (grad, False, *self.options, unwanted or frozenset()), self.attributes, grad
+        )
+        return {name: as_tensor(value) for name, value in results.items()}
+
+
+@cache
+def _gradient_name(operator: Operator, spelling: str) -> str:
+    """Of the input that is given under this name, if it has a gradient."""
+    standing = {stand_in: name for name, stand_in in operator.stand_ins.items()}
+    meaning = meaning_of(standing.get(spelling, spelling), [tensor for tensor in operator.inputs if tensor.grad])
+    return meaning.name + GRAD if meaning and not meaning.level else ""
+
+
+def _to_rows(sums: torch.Tensor, loss_shape: torch.Size, offsets: torch.Tensor | None) -> torch.Tensor:
+    """The gradient of each sequence's sum, for each of its rows."""
+    if offsets is None:
+        return sums[:, None].expand(loss_shape)
+    return sums.repeat_interleave(offsets.to(sums.device).diff(), 0, output_size=loss_shape[0])
+
+
+class _Underivable(torch.autograd.Function):
+    """Makes a gradient depend on its inputs, so that a second derivative is an error and not 0."""
+
+    @staticmethod
+    def forward(ctx: Any, gradient: torch.Tensor, *inputs: torch.Tensor) -> torch.Tensor:
+        return gradient.detach()
+
+    @staticmethod
+    def backward(ctx: Any, *slopes: torch.Tensor) -> None:
+        raise RuntimeError("opcli's operators have no second derivative")
+
+
+class _Bridge(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: _Call, names: list[str], written: list[str], *values: Any) -> tuple[torch.Tensor, ...]:
+        operator, tensors = call.operator, dict(zip(names, values, strict=True))
+        results = call.run(tensors)
+        written += results
+        # Samples and row numbers are kept. What the gradient only checks is not.
+        tensors |= {
+            t.name: results[t.name]
+            for t in operator.stored
+            if t.kind is not Kind.FLOAT and t.shape != "*" and t.name in results
+        }
+        saved = {name: value for name, value in tensors.items() if isinstance(value, torch.Tensor)}
+        ctx.save_for_backward(*saved.values())
+        ctx.others = {name: np.array(value) for name, value in tensors.items() if name not in saved}
+        ctx.call, ctx.names, ctx.written, ctx.saved_names = call, names, written, list(saved)
+        levels = levels_in(results, operator.differentiated)
+        ctx.shape, ctx.offsets = results[operator.differentiated].shape, results[levels[-1]] if levels else None
+        ctx.set_materialize_grads(False)
+        ctx.mark_non_differentiable(
+            *(v for name, v in results.items() if name not in (operator.differentiated, SEQUENCE_LOSS.name))
+        )
+        return tuple(results.values())
+
+    @staticmethod
+    def backward(ctx: Any, *slopes: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        operator, incoming = ctx.call.operator, dict(zip(ctx.written, slopes, strict=True))
+        tensors, dy = dict(zip(ctx.saved_names, ctx.saved_tensors, strict=True)), incoming[operator.differentiated]
+        if (sums := incoming.get(SEQUENCE_LOSS.name)) is not None:
+            dy = _to_rows(sums, ctx.shape, ctx.offsets) + (0 if dy is None else dy)
+        wanted = {
+            name: _gradient_name(operator, name)
+            for name, needed in zip(ctx.names, ctx.needs_input_grad[3:], strict=True)
+            if needed
+        }
+        if dy is None:
+            return (None,) * (3 + len(ctx.names))
+        unwanted = frozenset(tensor.name for tensor in operator.gradients) - set(wanted.values())
+        results, found = ctx.call.run(tensors | ctx.others | {operator.incoming.name: dy.contiguous()}, unwanted), {}
+        for name, gradient_name in wanted.items():
+            if gradient_name in results:
+                found[name] = _shaped_like(tensors[name], results, gradient_name)
+                if torch.is_grad_enabled():
+                    found[name] = _Underivable.apply(found[name], dy, *(tensors[each] for each in wanted))
+        return None, None, None, *map(found.get, ctx.names)
+
+
+def _shaped_like(tensor: torch.Tensor, results: Mapping[str, torch.Tensor], name: str) -> torch.Tensor:
+    values, rows = results[name].to(tensor.device, tensor.dtype), results.get(sparse_names(name)[0])
+    if rows is None:
+        return values.view(tensor.shape)
+    values = values.view(len(rows), *tensor.shape[1:])
+    return torch.sparse_coo_tensor(
+        rows.to(tensor.device)[None], values, tensor.shape, check_invariants=False, is_coalesced=True
+    )
+
+
+def run(
+    operator: str,
+    tensors: Mapping[str, Any],
+    *,
+    threads: int | None = None,
+    memory: str | int | None = None,
+    compat: str | None = None,
+    uint16: str | None = None,
+    ignore: Iterable[str] = (),
+    **attributes: Any,
+) -> dict[str, torch.Tensor]:
+    """Evaluate an operator where its tensors lie, and return its outputs by name.
+
+    The main output, and a loss's `SequenceLoss`, can be differentiated once. Each gradient has its input's type, and
+    with `is_sparse` the table's is a sparse tensor. A contiguous tensor is not copied.
+    """
+    found, names_gradient = ops.find(operator)
+    if names_gradient or attributes.keys() & {"grad", "grad_ones", "device"}:
+        raise InputError("opcli.torch.run leaves gradients to autograd, and runs on the device of its tensors")
+    given = {name: value for name, value in tensors.items() if isinstance(value, torch.Tensor)}
+    device = "gpu" if any(value.is_cuda for value in given.values()) else "cpu"
+    left_out = (ignore,) if isinstance(ignore, str) else tuple(ignore)
+    call = _Call(found, (device, threads, memory, compat, uint16, left_out), attributes)
+    tracked = [name for name, value in given.items() if value.requires_grad] if torch.is_grad_enabled() else []
+    if not (tracked and found.differentiated):
+        return call.run(tensors)
+    for name in tracked:
+        if not _gradient_name(found, name) and name not in left_out and meaning_of(name, found.inputs):
+            raise InputError(f"{name} requires a gradient, and {found.name} has none for it. Detach it")
+    written: list[str] = []
+    results = _Bridge.apply(call, list(tensors), written, *tensors.values())
+    return dict(zip(written, results, strict=True))

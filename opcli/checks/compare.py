@@ -68,9 +68,7 @@ def compare_member(
     """The verdict, and the member of `actual` that it is about. If `lone`, that is its first, whatever its name."""
     wanted = operand(expected, name)
     check_written(wanted.values)
-    if not actual or not (
-        found := only(actual, name, _principal(actual, walk.Lods(actual))[:1] if lone else answering(actual, [name]))
-    ):
+    if not actual or not (found := only(actual, name, principal(actual)[:1] if lone else answering(actual, [name]))):
         return Verdict(name, wanted.values.shape, "it is missing"), None
     try:
         given = operand(actual, found.name)
@@ -79,21 +77,24 @@ def compare_member(
     return compare_operands(name, given, wanted, tolerance), found.name
 
 
-def _own_lod(lods: walk.Lods, name: str) -> list[Offsets]:
+def _own_lod(group: Container, name: str) -> list[Offsets]:
     """The LoD that is stored with a tensor or under its name. Members that are no LoD of it are plain tensors."""
+    lods = walk.lods(group)
     try:
-        return lods.of(name) if lods.named(name) or lods.group.tensor(name).lod else []
+        return lods.of(name) if lods.named(name) or group.tensor(name).lod else []
     except InputError:
         if lods.named(name):
             return []
         raise
 
 
-def _principal(group: Container, lods: walk.Lods) -> list[str]:
+def principal(group: Container) -> list[str]:
     """Its tensors, without those that are parts of another."""
-    names = walk.tensors(group)
+    names, lods = walk.tensors(group), walk.lods(group)
     parts = {part for name in names for part in parts_of(group, name)}
-    parts |= {part for name in names if lods.named(name) and _own_lod(lods, name) for part in lods.named(name).values()}
+    parts |= {
+        part for name in names if lods.named(name) and _own_lod(group, name) for part in lods.named(name).values()
+    }
     return [name for name in names if name not in parts]
 
 
@@ -107,26 +108,29 @@ def _tolerances_for(group: Container) -> Container | None:
     return found[0].group(found[1]) if found else None
 
 
+def compare_with_lod(
+    actual: Container | None, expected: Container, name: str, tolerance: Tolerance, lone: bool
+) -> list[Verdict]:
+    verdict, member = compare_member(actual, expected, name, tolerance, lone)
+    if actual and member and not verdict.problem and (levels := _own_lod(expected, name)):
+        return [verdict, *_compare_lod(name, levels, walk.lods(actual), member)]
+    return [verdict]
+
+
 def _compare_group(
     comparison: Comparison, path: str, twin: Container | None, group: Container, given: Tolerance
 ) -> None:
-    lods, twin_lods, stored = walk.Lods(group), twin and walk.Lods(twin), _tolerances_for(group)
-    names = _principal(group, lods)
-    lone = bool(
-        twin and twin_lods and (twin.single or group.single) and len(names) == len(_principal(twin, twin_lods)) == 1
-    )
+    stored, names = _tolerances_for(group), principal(group)
+    lone = bool(twin and (twin.single or group.single) and len(names) == len(principal(twin)) == 1)
     for name in names:
         each = stored.tensor(name) if stored and stored.locate(name) else None
         try:
-            verdict, member = compare_member(twin, group, name, given._replace(each=each), lone)
+            verdicts = compare_with_lod(twin, group, name, given._replace(each=each), lone)
         except NotNumbers as error:
             if not error.text:
                 raise
             comparison.skipped.append(path + name)
             continue
-        verdicts = [verdict]
-        if member and twin_lods and not verdict.problem and (levels := _own_lod(lods, name)):
-            verdicts += _compare_lod(name, levels, twin_lods, member)
         for verdict in verdicts:
             verdict.name = path + verdict.name
         comparison.tensors += verdicts

@@ -105,7 +105,9 @@ def answers(problem: Problem, grads: Sequence[bool]) -> Tensors:
     return found
 
 
-def write_case(path: Path, name: str, problem: Problem, tensors: Tensors, more: Mapping[str, Any] = {}) -> None:
+def write_case(
+    path: Path, name: str, problem: Problem, tensors: Mapping[str, Any], more: Mapping[str, Any] = {}
+) -> None:
     settings = {attribute.name: attribute.default for attribute in problem.operator.attributes} | problem.attrs
     attributes = {
         "opcli_format": FORMAT,

@@ -1,10 +1,13 @@
 """A JUnit XML report."""
 
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from xml.etree import ElementTree
 
+from opcli.storage.atomic import write_bytes
 
-def junit(title: str, suites: Mapping[str, Sequence[tuple[str, str]]]) -> bytes:
+
+def write_junit(path: Path, title: str, suites: Mapping[str, Sequence[tuple[str, str]]]) -> None:
     """Each test is its name and its failure, which is empty if it passed."""
 
     def element(parent: ElementTree.Element, tag: str, **fields: object) -> ElementTree.Element:
@@ -20,4 +23,4 @@ def junit(title: str, suites: Mapping[str, Sequence[tuple[str, str]]]) -> bytes:
             case = element(suite, "testcase", classname=name, name=test)
             if failure:
                 element(case, "failure", message=failure)
-    return bytes(ElementTree.tostring(root, "utf-8", xml_declaration=True))
+    write_bytes(path, ElementTree.tostring(root, "utf-8", xml_declaration=True))

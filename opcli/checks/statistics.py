@@ -9,7 +9,7 @@ import numpy as np
 from opcli.checks.tolerance import is_stand_in
 from opcli.checks.windows import Windows, pieces, widened
 from opcli.engine.offsets import Offsets
-from opcli.host import Array, is_float, threads
+from opcli.host import Array, is_float
 from opcli.kernels import HUGE
 from opcli.storage.source import Source
 
@@ -38,7 +38,7 @@ class Level:
 
 def _summary(values: Array) -> tuple[Statistics, int]:
     """With the number of finite values."""
-    found, values = Statistics(), widened(values)
+    found = Statistics()
     found.min, found.max = values.min(), values.max()
     if not (math.isfinite(found.min) and math.isfinite(found.max)):
         found.nan, found.inf, values = (
@@ -57,18 +57,12 @@ def _summary(values: Array) -> tuple[Statistics, int]:
 
 
 def statistics(source: Source) -> Statistics:
-    windows, parts = Windows(source.transposed() or source), dict[int, tuple[Statistics, int]]()
-    for number in range(len(windows)):
-        (values,), first = windows.read(number), windows.first(number)
-        threads.each(
-            pieces(len(values), 1 << 18),
-            lambda part: parts.update({first + part.start: _summary(values[part])}),
-            windows.access.threads,
-        )
+    windows = Windows(source.transposed() or source)
+    parts = [part for number in range(len(windows)) for part in windows.map(_summary, windows.read(number))]
     source.verify()
-    found = Statistics(nan=sum(part.nan for part, _ in parts.values()), inf=sum(part.inf for part, _ in parts.values()))
-    if total := sum(count for _, count in parts.values()):
-        finite = [pair for pair in parts.values() if pair[1]]
+    found = Statistics(nan=sum(part.nan for part, _ in parts), inf=sum(part.inf for part, _ in parts))
+    if total := sum(count for _, count in parts):
+        finite = [pair for pair in parts if pair[1]]
         found.min, found.max = min(part.min for part, _ in finite), max(part.max for part, _ in finite)
         found.mean = math.fsum((part.mean or 0) * (count / total) for part, count in finite)
     return found
@@ -79,7 +73,7 @@ def first_bad(source: Source, masked: bool) -> tuple[list[int], Any] | None:
     windows = Windows(source)
     for number in range(len(windows) if is_float(source.dtype) else 0):
         (window,) = windows.read(number)
-        for part in pieces(len(window), 1 << 18):
+        for part in pieces(len(window)):
             values = widened(window[part])
             if values.min() > -HUGE / 2 and values.max() < HUGE / 2:
                 continue

@@ -7,13 +7,14 @@ each window would need, and a second one looks closely at those that need more t
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from opcli.checks.magnitude import SHORTEST_ROW, Magnitudes
 from opcli.checks.windows import Windows, pieces, widened
-from opcli.host import Array, DType, Shape, is_float, threads
+from opcli.host import Array, DType, Shape, is_float
 from opcli.kernels import HUGE
 from opcli.storage.source import Source
 
@@ -133,20 +134,18 @@ class _Comparison:
             verdict.basis = "what rounding can explain, for each entry"
         elif self.coarser:
             verdict.rtol = RTOLS[self.coarser.itemsize] if tolerance.rtol is None else tolerance.rtol
-            verdict.atol, verdict.basis = tolerance.atol or 0.0, "--atol"
+            verdict.atol = tolerance.atol or 0.0
+            verdict.basis = f"rtol {verdict.rtol:.2g}" + (
+                f", atol {verdict.atol:.2g} as given" if tolerance.atol is not None else ""
+            )
         self.follows_data = bool(self.coarser) and not self.each and tolerance.atol is None
 
     def screen(self, windows: Windows) -> list[float]:
         """The atol that each window needs. The errors go into the verdict."""
         verdict, needs = self.verdict, []
         for number in range(len(windows)):
-            (actual, expected), found = windows.read(number), [[0.0] * 4]
-
-            def measure(part: slice) -> None:
-                with np.errstate(all="ignore"):
-                    found.append(_measure(widened(actual[part]), widened(expected[part]), verdict.rtol, self.coarser))  # noqa: B023
-
-            threads.each(pieces(len(expected)), measure, windows.access.threads)
+            arrays = _, expected = windows.read(number)
+            found = windows.map(partial(_measure, rtol=verdict.rtol, coarser=self.coarser), arrays)
             needed, *errors = map(float, np.fmax.reduce(found))
             verdict.max_abs, verdict.max_rel, verdict.max_ulp = map(
                 max, errors, (verdict.max_abs, verdict.max_rel, verdict.max_ulp)
@@ -157,9 +156,9 @@ class _Comparison:
                 self.magnitudes.add(*Magnitudes.sample(expected))
         if self.follows_data:
             median = self.magnitudes.median() if self.magnitudes else 0.0
-            verdict.atol, verdict.basis = verdict.rtol * median, "rtol alone"
+            verdict.atol = verdict.rtol * median
             if median:
-                verdict.basis = f"atol is rtol × {median:.2g}, the median magnitude without zeros and masks, or × a row's own median if larger"
+                verdict.basis += f", atol {verdict.atol:.2g} = rtol × the median magnitude (or the row's, if larger)"
         return needs
 
     def _allowed(self, expected: Array, error: Array, row: int) -> Array:

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
-from functools import cache
+from functools import cache, lru_cache
 
 from opcli import ops
 from opcli.engine.offsets import Offsets, checked_levels
@@ -72,3 +72,8 @@ class Lods:
                     name, source.rows, self._stored(normal(name).removesuffix("grad")) or self._stored("")
                 )
         return []
+
+
+@lru_cache(4)
+def lods(group: Container) -> Lods:
+    return Lods(group)

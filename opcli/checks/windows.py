@@ -1,14 +1,17 @@
 """Going through tensors of one shape together, in bounded memory, whatever that shape is."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import TypeVar
 
-from opcli.host import Array, is_float
-from opcli.host.threads import usable_cores
+import numpy as np
+
+from opcli.host import Array, is_float, threads
 from opcli.storage.source import PLAIN, Access, Source
 
+T = TypeVar("T")
 WINDOW = 4 << 20  # entries that are read at a time
-PIECE = 96 << 10  # entries; the passes over one piece stay in the cache
+PIECE = 128 << 10  # entries; the passes over one piece stay in the cache
 
 
 def widened(values: Array) -> Array:
@@ -32,7 +35,7 @@ class Windows:
         self._sources = [source.merged(axes) for source in sources]
         self._rows, self._width = self._sources[0].rows, self._sources[0].width
         self._step = WINDOW // max(self._width, 1)
-        self.access = Access(usable_cores()) if self._rows * self._width > PIECE else PLAIN
+        self.access = Access(threads.usable_cores()) if self._rows * self._width > PIECE else PLAIN
 
     def __len__(self) -> int:
         return -(-self._rows // self._step) if self._width else 0
@@ -44,3 +47,14 @@ class Windows:
         """Flat, one for each source."""
         start, stop = number * self._step, min((number + 1) * self._step, self._rows)
         return [source.read(start, stop, self.access).reshape(-1) for source in self._sources]
+
+    def map(self, function: Callable[..., T], arrays: list[Array]) -> list[T]:
+        """`function` of each piece of a window's arrays, in order. Threads share the pieces."""
+        parts, results = list(pieces(len(arrays[0]))), dict[int, T]()
+
+        def work(number: int) -> None:
+            with np.errstate(all="ignore"):
+                results[number] = function(*(widened(array[parts[number]]) for array in arrays))
+
+        threads.each(range(len(parts)), work, self.access.threads)
+        return [results[number] for number in range(len(parts))]

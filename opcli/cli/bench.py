@@ -10,7 +10,7 @@ import click
 
 from opcli import ops
 from opcli.cli import DIFFERS, complain, options
-from opcli.cli.console import bar, console, duration, print_json, progress_bar, say, show, strict, text
+from opcli.cli.console import bar, duration, print_json, progress_bar, say, show, strict, text
 from opcli.errors import InputError
 
 if TYPE_CHECKING:
@@ -83,7 +83,7 @@ def _show(title: str, data: dict[str, Any], rows: list["Row"], against: tuple[st
         *[">Kernels", ">From host, ms"] * ("gpu" in columns),
     ]
     show([*headers, *(f">{name}" for name in against), *["Baseline"] * has_baseline], lines)
-    console().print()
+    say()
     compiling = duration(sum(row.compile_seconds for row in rows))
     say(text(f"Medians, ± the interquartile range. Compiling or loading took {compiling} more.", "dim"))
     for name, summary in data["against"].items():

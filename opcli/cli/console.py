@@ -1,4 +1,4 @@
-"""Printing: Rich tables in which users' text stays text, strict JSON, and the progress bar."""
+"""Printing: tables in which users' text stays text (with Rich on a terminal), strict JSON, and the progress bar."""
 
 import dataclasses
 import json
@@ -8,9 +8,9 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from itertools import zip_longest
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-import click
 import numpy as np
 
 from opcli.cli import printable
@@ -18,10 +18,15 @@ from opcli.host.interrupt import on_interrupt
 
 if TYPE_CHECKING:
     from rich.console import Console
-    from rich.table import Table
     from rich.text import Text
 
 PATIENCE = 0.5  # seconds before a progress bar appears
+MOST_RICH_ROWS = 200  # Rich takes a millisecond a row
+
+
+class Styled(NamedTuple):
+    value: str
+    style: str
 
 
 @cache
@@ -31,41 +36,58 @@ def console(stderr: bool = False) -> "Console":
     return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
 
 
-def text(value: object, style: str = "") -> "Text":
+def text(value: object, style: str = "") -> Styled:
+    return value if isinstance(value, Styled) else Styled(printable(value), style)
+
+
+def _rich(value: object) -> "Text":
     from rich.text import Text
 
-    return value if isinstance(value, Text) else Text(printable(value), style)
+    return Text(*text(value))
 
 
 def say(*parts: object) -> None:
     """One line, which the terminal wraps, so that a path or a command can be copied whole."""
-    console().print(*map(text, parts), soft_wrap=True)
+    if sys.stdout.isatty():
+        return console().print(*map(_rich, parts), soft_wrap=True)
+    print(*(text(part).value for part in parts))
 
 
-def table(headers: Sequence[str], rows: Sequence[Sequence[object]]) -> "Table":
-    """A column whose header begins with > or < is set to the right or the left, and never folded."""
+def _show_in_rich(headers: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
     from rich.table import Table
 
     made = Table(box=None, pad_edge=False, header_style="bold", show_header=any(headers))
     for header in headers:
         side, fixed = header[:1], header.startswith((">", "<"))
         made.add_column(
-            text(header[fixed:]), justify="right" if side == ">" else "left", overflow="fold", no_wrap=fixed
+            _rich(header[fixed:]), justify="right" if side == ">" else "left", overflow="fold", no_wrap=fixed
         )
     for row in rows:
-        made.add_row(*map(text, row))
-    return made
+        made.add_row(*map(_rich, row))
+    console().print(made)
 
 
 def show(headers: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
-    if rows:
-        console().print()
-        console().print(table(headers, rows))
+    """A table. A column whose header begins with > or < is set to the right or the left, and never folded."""
+    if not rows:
+        return
+    say()
+    if sys.stdout.isatty() and len(rows) <= MOST_RICH_ROWS:
+        return _show_in_rich(headers, rows)
+    lines = [[header.lstrip("<>") for header in headers]] * any(headers) + [
+        [text(cell).value for cell in row] for row in rows
+    ]
+    widths = [max(map(len, column)) for column in zip_longest(*lines, fillvalue="")]
+    aligners = [str.rjust if header[:1] == ">" else str.ljust for header in headers]
+    for line in lines:
+        print(
+            "  ".join(align(cell, width) for align, cell, width in zip(aligners, line, widths, strict=False)).rstrip()
+        )
 
 
 def bar(share: float, width: int) -> str:
     eighths = round(8 * width * min(max(share, 0), 1))
-    if console().options.ascii_only:
+    if not (sys.stdout.encoding or "utf").lower().startswith("utf"):
         return "#" * (eighths // 8)
     return "█" * (eighths // 8) + " ▏▎▍▌▋▊▉"[eighths % 8].strip()
 
@@ -79,7 +101,7 @@ def histogram(title: str, counts: dict[str, int]) -> None:
     )
 
 
-def verdict_word(passed: bool) -> "Text":
+def verdict_word(passed: bool) -> Styled:
     return text("ok", "green") if passed else text("FAIL", "bold red")
 
 
@@ -107,7 +129,7 @@ def strict(value: Any) -> Any:
 
 
 def print_json(value: Any) -> None:
-    click.echo(json.dumps(strict(value), allow_nan=False))
+    print(json.dumps(strict(value), allow_nan=False), flush=True)
 
 
 @contextmanager

@@ -8,7 +8,7 @@ import click
 from opcli import ops
 from opcli.cli import DIFFERS, options
 from opcli.cli.compare import show_verdicts, verdict_data
-from opcli.cli.console import console, print_json, progress_bar, say, show, strict, text, verdict_word
+from opcli.cli.console import print_json, progress_bar, say, show, strict, text, verdict_word
 
 if TYPE_CHECKING:
     from opcli.checks.gradients import Outcome
@@ -28,10 +28,10 @@ def _show_outcome(outcome: "Outcome") -> None:
         if not result.checked and not (result.passed and any(other.checked for other in outcome.inputs)):
             say(f"{result.tensor}: nothing is left to check, as every entry is at a tie or an edge, or is not finite")
     if outcome.port:
-        console().print()
+        say()
         say(text("The port's gradients against the kernel's", "bold"))
         show_verdicts(outcome.port)
-    console().print()
+    say()
 
 
 def _show(outcomes: list["Outcome"], in_full: bool) -> None:
@@ -49,7 +49,7 @@ def _show(outcomes: list["Outcome"], in_full: bool) -> None:
                 [name, verdict_word(all(outcome.passed for outcome in own)), *map("{:,}".format, counts), worst]
             )
         show(["Operator", "", ">Cases", ">Checked", ">Skipped", ">Error ÷ tolerance"], rows)
-        console().print()
+        say()
     passed = sum(outcome.passed for outcome in outcomes)
     say(verdict_word(passed == len(outcomes)), f"{passed} of {len(outcomes)} passed")
 

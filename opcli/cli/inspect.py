@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import click
 
 from opcli.cli import DIFFERS, REFUSED, complain, options
-from opcli.cli.console import console, histogram, print_json, say, shape, show, text
+from opcli.cli.console import histogram, print_json, say, shape, show, text
 
 if TYPE_CHECKING:
     from opcli.checks.inspect import GroupInfo
@@ -37,22 +37,22 @@ def _show(group: "GroupInfo") -> None:
         if info.note and not info.damaged:
             say(text(info.note, "yellow"))
         for level in info.lod:
-            console().print()
+            say()
             spread = f", of {level.shortest:,} to {level.longest:,} (mean {level.mean:.4g})" if level.sequences else ""
             say(text(f"{level.name}:", "bold"), f"{level.sequences:,} sequences{spread}")
             histogram("Length", level.histogram)
     show(["Attribute", "Value"], [[name, str(value)[:LONGEST_VALUE]] for name, value in group.attributes.items()])
     if group.fits:
-        console().print()
+        say()
         say(text("Operators that fit", "bold"))
     for fit in group.fits:
         say(text(fit.command, "cyan"))
-    console().print()
+    say()
 
 
 @click.command("inspect", short_help="Show what a file holds, and the operators that fit it.")
 @click.argument("file")
-@click.option("--check-finite", is_flag=True, help="Only name the first NaN, infinity or ±1e20, and exit with 1.")
+@click.option("--check-finite", is_flag=True, help="Only name the first NaN, infinity or +-1e20, and exit with 1.")
 @options.printing
 def command(file: str, check_finite: bool, as_json: bool, quiet: bool) -> None:
     """Show a file's tensors, LoD, attributes and statistics, and the operators that fit it.

@@ -6,7 +6,7 @@ import click
 
 from opcli import ops
 from opcli.cli import options
-from opcli.cli.console import console, print_json, say, show, text
+from opcli.cli.console import print_json, say, show, text
 from opcli.ops.declare import Operator, Tensor
 
 
@@ -34,7 +34,7 @@ def _as_data(operator: Operator) -> dict[str, Any]:
 def _show(operator: Operator) -> None:
     say(text(operator.name, "bold"), *(f"(or {alias})" for alias in operator.aliases))
     say(operator.summary)
-    console().print()
+    say()
     for line in operator.formula.splitlines():
         say(text("  " + line, "cyan"))
     for title, tensors in options.sections(operator):

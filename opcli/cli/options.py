@@ -1,7 +1,9 @@
 """The options that commands share, and the flags that follow from an operator's declaration."""
 
+import sys
 from collections.abc import Callable
 from dataclasses import fields
+from pathlib import Path
 from typing import Any, TypeVar
 
 import click
@@ -30,6 +32,16 @@ def tolerance(given: str) -> float:
     return float(given)
 
 
+def report_file(given: str) -> str:
+    from opcli.storage.output import check_report
+
+    check_report(Path(given))
+    return given
+
+
+junit_option: Callable[[Any], Any] = click.option(
+    "--junit", type=report_file, metavar="FILE", help="Also write a JUnit XML report."
+)
 json_option: Callable[[Any], Any] = click.option("--json", "as_json", is_flag=True, help="Print strict JSON alone.")
 printing: Callable[[Any], Any] = together(
     json_option, click.option("-q", "--quiet", is_flag=True, help="Print no report and no progress bar.")
@@ -116,6 +128,11 @@ class OperatorCommand(click.Command):
 
     def get_params(self, ctx: click.Context) -> list[click.Parameter]:
         return [*ctx.meta.get("flags", []), *super().get_params(ctx)]
+
+    def get_help(self, ctx: click.Context) -> str:
+        """Click would send UTF-8 to a terminal that takes only ASCII."""
+        encoding = sys.stdout.encoding or "utf-8"
+        return super().get_help(ctx).encode(encoding, "marks").decode(encoding)
 
     def format_help_text(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         operator = ctx.meta.get("operator")

@@ -2,12 +2,45 @@
 
 import sys
 import time
-from typing import Any
+from contextlib import closing
+from dataclasses import replace
+from itertools import chain
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from opcli.cli import REFUSED, complain, options
+from opcli.cli import REFUSED, complain, describe_failure, options
 from opcli.cli.console import print_json, progress_bar
+
+if TYPE_CHECKING:
+    from opcli.engine.report import Report
+    from opcli.engine.request import Request
+
+
+def _run(request: "Request", inputs: tuple[str, ...], given: dict[str, Any], reports: list["Report"]) -> bool:
+    """Add each input's report as it comes. Returns whether it is a batch."""
+    from opcli.cli import run_report
+    from opcli.engine import batch
+    from opcli.storage.files import Files
+
+    with Files() as files:
+        plan = batch.schedule(request, inputs, given["output"], not given["no_output"], given["resume"], files)
+        plan.sweep()
+        with progress_bar(request.name, len(plan.tasks), not given["quiet"]) as progress:
+            if given["workers"] or given["scheduler"]:
+                from opcli.engine.cluster import run_on_cluster
+
+                results = run_on_cluster(request, plan, given["workers"], given["scheduler"], progress)
+            else:
+                results = batch.run_here(request, plan, files, progress)
+            with closing(results):
+                for report in chain(plan.settled, results):
+                    if report.error and not (reports and reports[-1].error == report.error):
+                        complain(report.error)
+                    reports.append(report)
+                    if given["as_json"]:
+                        print_json(run_report.as_data(report))
+    return plan.several
 
 
 @click.command("run", cls=options.OperatorCommand)
@@ -29,39 +62,31 @@ from opcli.cli.console import print_json, progress_bar
 def command(operator: str, inputs: tuple[str, ...], **given: Any) -> None:
     """Run an operator, or its gradient, from file to file.
 
-    INPUT is HDF5, NPZ or safetensors. FILE:/group names a group inside HDF5, and FILE:/step_* several.
+    INPUT is HDF5, NPZ, safetensors, Parquet, Arrow or a folder. FILE:/group names a group inside HDF5, and
+    FILE:/step_* several.
     """
     from opcli.cli import run_report
     from opcli.engine import batch
-    from opcli.storage.files import Files
+    from opcli.engine.report import Report
 
-    started, request = time.perf_counter(), options.request_from(operator, given)
+    started, request, reports = time.perf_counter(), options.request_from(operator, given), list[Report]()
     if given["workers"] and given["scheduler"]:
         raise click.UsageError("--workers starts a cluster and --scheduler uses one: give only one of them")
-    with Files() as files:
-        plan = batch.schedule(request, inputs, given["output"], not given["no_output"], given["resume"], files)
-        plan.sweep()
-        reports = []
-        with progress_bar(request.name, len(plan.tasks), not given["quiet"]) as progress:
-            if given["workers"] or given["scheduler"]:
-                from opcli.engine.cluster import run_on_cluster
-
-                results = run_on_cluster(request, plan, given["workers"], given["scheduler"], progress)
-            else:
-                results = batch.run_here(request, plan, files, progress)
-            for part in (plan.settled, results):
-                for report in part:
-                    reports.append(report)
-                    if report.error:
-                        complain(report.error)
-                    if given["as_json"] and (plan.several or not report.error):
-                        print_json(run_report.as_data(report))
+    try:
+        several = _run(request, inputs, given, reports)
+    except BrokenPipeError:
+        raise
+    except Exception as error:
+        if given["as_json"]:
+            failure = Report(request.name, request.grad, inputs[0] if len(inputs) == 1 else None, device=request.device)
+            print_json(run_report.as_data(replace(failure, status="refused", error=describe_failure(error))))
+        raise
     total = batch.total(reports, bool(request.operator.loss) and not request.grad)
     if given["as_json"]:
-        if plan.several:
+        if several:
             print_json({"total": total})
     elif not given["quiet"]:
-        if plan.several:
+        if several:
             run_report.show_batch(reports, total, time.perf_counter() - started)
         elif total["complete"]:
             run_report.show_run(reports[0])

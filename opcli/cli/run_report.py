@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from opcli.cli.console import bar, console, duration, say, shape, show, strict, text
-from opcli.engine.names import listing
+from opcli.cli.console import bar, duration, say, shape, show, strict, text
 from opcli.engine.report import Report
 from opcli.host.memory import format_size
 
@@ -17,7 +16,10 @@ def as_data(report: Report) -> dict[str, Any]:
 
 
 def _loss(figures: dict[str, Any]) -> str:
-    return "{rows:,} rows, sum {sum:.10g}, mean {mean:.6g}, perplexity {perplexity:.6g}".format(**figures)
+    line = "{rows:,} rows, sum {sum:.10g}, mean {mean:.6g}, perplexity {perplexity:.6g}".format(**figures)
+    if "first_not_finite" in figures:
+        line += f". It is not finite from row {figures['first_not_finite']}"
+    return line + (f" of {figures['first_not_finite_in']}" if "first_not_finite_in" in figures else "")
 
 
 def _rate(gb_per_second: float) -> str:
@@ -50,7 +52,7 @@ def show_run(report: Report) -> None:
         rows += [["out", name, shape(tensor.shape), tensor.dtype, ""] for name, tensor in report.outputs.items()]
         show(["", "Tensor", ">Shape", "Type", "From" * any(row[4] for row in rows)], rows)
         if report.ignored:
-            say(text(f"ignored: {listing(report.ignored)}", "dim"))
+            say(text(f"ignored: {', '.join(report.ignored)}", "dim"))
         show(
             ["Attribute", "Value", "From"],
             [
@@ -66,7 +68,7 @@ def show_run(report: Report) -> None:
         sizes = ", ".join(f"{format_size(size)} {what}" for what, size in report.bytes.items())
         say(text(f"{sizes}, in {report.blocks:,} block{'s' * (report.blocks != 1)}", "dim"))
     if report.loss:
-        console().print()
+        say()
         say(text("Loss:", "bold"), _loss(report.loss.figures()))
 
 
@@ -88,7 +90,7 @@ def show_batch(reports: Sequence[Report], total: dict[str, Any], seconds: float)
     show(["Input", "Status", *columns], rows)
     if len(rows) < len(reports):
         say(text(f"and {len(reports) - len(rows):,} more; --json lists them all", "dim"))
-    console().print()
+    say()
     counts = [
         f"{total[key]:,} {key.replace('_', ' ')}" for key in ("done", "up_to_date", "skipped", "refused") if total[key]
     ]

@@ -1,7 +1,7 @@
 """Many inputs in one process: where each output goes, and running on past a refusal."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -122,7 +122,9 @@ def attempt(request: Request, task: Task, files: Files, progress: Callable[[floa
         return refused(request, task.input, error)
 
 
-def run_here(request: Request, plan: Schedule, files: Files, progress: Callable[[float], None]) -> Iterator[Report]:
+def run_here(
+    request: Request, plan: Schedule, files: Files, progress: Callable[[float], None]
+) -> Generator[Report, None, None]:
     """`progress` is told how many tasks are done, with the running one as a fraction."""
     for number, task in enumerate(plan.tasks):
 

@@ -1,68 +1,55 @@
-"""A batch on Dask. A task is one input, and runs the same engine as a plain run."""
+"""A batch on Dask. A task is one input, and runs the same engine as a plain run.
+
+The client hands each worker one task at a time. So a task has all the worker's threads, and a worker's death has
+one suspect.
+"""
 
 import contextlib
 import logging
 import multiprocessing
+import operator
 import os
-import threading
-import uuid
-from collections.abc import Callable, Iterator
+import pickle
+import time
+from collections import Counter, deque
+from collections.abc import Callable, Generator, Iterator
+from concurrent.futures import CancelledError
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
-from opcli.engine.batch import Schedule, attempt, refused
+from opcli.engine.batch import Schedule, refused
 from opcli.engine.from_file import Task
 from opcli.engine.report import Report
 from opcli.engine.request import Request
+from opcli.engine.worker import Worker
 from opcli.errors import InputError
 from opcli.host.interrupt import on_interrupt
-from opcli.host.threads import usable_cores
-from opcli.storage.files import Files, parse
-from opcli.storage.remote import redacted
+from opcli.storage.files import is_url
+from opcli.storage.remote import has_credentials, redacted
 from opcli.version import VERSION
 
 PATIENCE = 30  # seconds to wait for a scheduler, and for a worker when there is none
-
-# A worker runs one task at a time, on all its threads. So it holds one copy of the shared tensors.
-_turn = threading.Lock()
-_shared: dict[str, Files] = {}
+POLL = 0.5  # seconds between two looks at the list of workers
+MOST_DEATHS = 2
 
 
-def _work(batch: str, version: str, request: Request, task: Task) -> Report:
-    from distributed import get_worker
-
-    if version != VERSION:
-        return refused(request, task.input, InputError(f"its worker has opcli {VERSION}, and this is {version}"))
-    threads = request.threads or min(get_worker().state.nthreads, usable_cores())
-    with _turn:
-        for other in _shared.keys() - {batch}:
-            _shared.pop(other).close()
-        return attempt(replace(request, threads=threads), task, _shared.setdefault(batch, Files()))
-
-
-def _release(batch: str) -> None:
-    with _turn:
-        _shared.pop(batch, Files()).close()
-
-
-def _anywhere(text: str) -> str:
-    """A place as a worker with another working folder finds it. A dataset's name or a URL stays as it is."""
-    return os.path.join(os.getcwd(), text) if os.path.exists(parse(text).path) else text
-
-
-def _portable(request: Request) -> Request:
-    flags = dict(request.flags)
-    if "epmap" in flags:
-        flags["epmap"] = ",".join(_anywhere(place.strip()) for place in flags["epmap"].split(","))
-    pairs = (binding.partition("=") for binding in request.bindings)
-    bindings = tuple(name + sign + (source and _anywhere(source)) for name, sign, source in pairs)
-    return replace(request, flags=flags, bindings=bindings, supplements=tuple(map(_anywhere, request.supplements)))
+def _check_link(request: Request, address: str) -> None:
+    """Refuse to send a URL's credentials in clear to another machine."""
+    link = urlsplit(address if is_url(address) else f"tcp://{address}")
+    is_safe = link.scheme in ("tls", "wss", "inproc") or link.hostname in ("127.0.0.1", "::1", "localhost")
+    if not is_safe and any(
+        has_credentials(place) for value in request.flags.values() for place in str(value).split(",")
+    ):
+        raise InputError(
+            f"a URL holds credentials, which would travel in clear to {redacted(link.geturl())}. "
+            "Leave them out, so that the workers use their own, or connect with tls://"
+        )
 
 
 def _absolute(task: Task) -> Task:
-    location = task.input and replace(task.input, path=task.input.path.absolute())
-    return replace(task, input=location, output=task.output and Path(task.output).absolute())
+    location = task.input and task.input._replace(path=task.input.path.absolute())
+    return task._replace(input=location, output=task.output and task.output.absolute())
 
 
 def _kill_workers() -> None:
@@ -104,43 +91,101 @@ def _client(workers: int | None, address: str | None) -> Iterator[Any]:
         yield client
 
 
-def _results(client: Any, futures: list[Any]) -> Iterator[Any]:
-    """Each future in turn, once it is done. With no worker left that would never be."""
-    import distributed
+class _Dealer:
+    def __init__(self, client: Any, request: Request, tasks: list[Task], done: dict[int, Report]) -> None:
+        self.client, self.request, self.tasks, self.done = client, request, tasks, done
+        self.waiting, self.deaths, self.seen = deque(range(len(tasks))), Counter[int](), dict[str, Any]()
+        self.workers: dict[str, Any] = {}
+        """For each address, the future of its `Worker`."""
+        self.running: dict[str, tuple[int, Any]] = {}
+        self.unfit: dict[str, str] = {}
+        self.looked, self.last_alive = 0.0, time.monotonic()
 
-    for future in futures:
-        while not future.done():
-            with contextlib.suppress(TimeoutError):
-                distributed.wait([future], timeout=2)
-            try:
-                if not future.done():
-                    client.wait_for_workers(1, timeout=PATIENCE)
-            except TimeoutError as error:
-                raise InputError(
-                    f"the Dask cluster has had no worker for {PATIENCE} s. --resume goes on from here"
-                ) from error
-        yield future
+    def _submit(self, address: str, *call: Any) -> Any:
+        return self.client.submit(*call, workers=[address], pure=False)
+
+    def _died(self, number: int) -> None:
+        """Its input goes to the back of the queue, so that the healthy ones get their workers first."""
+        self.deaths[number] += 1
+        if self.deaths[number] < MOST_DEATHS:
+            return self.waiting.append(number)
+        problem = InputError(f"{MOST_DEATHS} workers died while they ran it, perhaps for want of memory")
+        self.done[number] = refused(self.request, self.tasks[number].input, problem)
+
+    def _look_at_workers(self) -> None:
+        alive, self.looked = set(self.client.nthreads()) - set(self.unfit), time.monotonic()
+        for address in self.workers.keys() - alive:
+            if address in self.running:
+                number, future = self.running.pop(address)
+                future.cancel()
+                self._died(number)
+            del self.workers[address]
+        for address in sorted(alive - self.workers.keys()):
+            _check_link(self.request, address)
+            self.workers[address] = self._submit(address, pickle.loads, pickle.dumps(Worker(VERSION, os.getcwd())))
+        self.last_alive = self.looked if alive else self.last_alive
+        if not alive and self.unfit:
+            raise InputError(
+                f"no Dask worker can run opcli ({next(iter(self.unfit.values()))}). Install it on the workers"
+            )
+        if self.looked - self.last_alive > PATIENCE:
+            raise InputError(f"the Dask cluster has had no worker for {PATIENCE} s")
+
+    def _collect(self, address: str) -> None:
+        from distributed import KilledWorker
+
+        number, future = self.running.pop(address)
+        try:
+            self.done[number], seen = pickle.loads(future.result())
+            self.seen = seen | self.seen
+        except KilledWorker:
+            self._died(number)
+        except ImportError as error:
+            self.unfit[address] = str(error)
+            self.waiting.appendleft(number)
+        self.looked *= number in self.done
+
+    def step(self) -> None:
+        import distributed
+
+        if time.monotonic() - self.looked > POLL:
+            self._look_at_workers()
+        for address in self.workers.keys() - self.running.keys():
+            if self.waiting:
+                order = pickle.dumps((self.request, _absolute(self.tasks[number := self.waiting.popleft()]), self.seen))
+                self.running[address] = number, self._submit(address, operator.call, self.workers[address], order)
+        if not self.running:
+            return time.sleep(POLL / 10)
+        with contextlib.suppress(TimeoutError):
+            distributed.wait([future for _, future in self.running.values()], POLL, "FIRST_COMPLETED")
+        for address in [address for address, (_, future) in self.running.items() if future.done()]:
+            self._collect(address)
 
 
 def run_on_cluster(
     request: Request, plan: Schedule, workers: int | None, address: str | None, progress: Callable[[float], None]
-) -> Iterator[Report]:
-    batch, sent = uuid.uuid4().hex, _portable(request)
+) -> Generator[Report, None, None]:
+    """The reports, in the order of the tasks. If the cluster fails, those that are left are refused with the cause."""
     if workers:
         workers = max(min(workers, len(plan.tasks)), 1)
-        sent = replace(sent, threads=max(request.thread_count // workers, 1))
+        request = replace(request, threads=max(request.thread_count // workers, 1))
+    _check_link(request, address or "localhost")
     with contextlib.ExitStack() as stack:
         stack.callback(plan.sweep)  # what a killed worker left
         stack.enter_context(on_interrupt(plan.sweep))
-        client = stack.enter_context(_client(workers, address))
-        with client.as_current():
-            futures = [client.submit(_work, batch, VERSION, sent, _absolute(task), pure=False) for task in plan.tasks]
-            for done, (task, future) in enumerate(zip(plan.tasks, _results(client, futures), strict=True), 1):
-                try:
-                    report = future.result()
-                except Exception as error:  # its workers kept dying, or lack opcli
-                    report = refused(request, task.input, error)
-                report.input, report.output = task.input and str(task.input), report.output and str(task.output)
-                progress(done)
-                yield report
-        client.run(_release, batch, on_error="ignore")
+        client, done, failure = stack.enter_context(_client(workers, address)), dict[int, Report](), ""
+        stack.enter_context(client.as_current())
+        dealer = _Dealer(client, request, plan.tasks, done)
+        for number, task in enumerate(plan.tasks):
+            try:
+                while number not in done and not failure:
+                    dealer.step()
+                    progress(len(done))
+            except InputError as error:
+                failure = str(error)
+            except (Exception, CancelledError) as error:
+                failure = f"the Dask scheduler was lost, or failed ({type(error).__name__})"
+            stopped = f"{failure}. With --resume, the same command goes on from here"
+            report = done.get(number) or Report(request.name, request.grad, None, status="refused", error=stopped)
+            report.input, report.output = task.input and str(task.input), report.output and str(task.output)  # type: ignore[assignment]
+            yield report

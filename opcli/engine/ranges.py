@@ -1,5 +1,6 @@
 """Words for bad indices. Kernels only notice them, in the pass that reads them anyway."""
 
+import contextlib
 from typing import NoReturn
 
 from opcli.engine import padding
@@ -37,8 +38,6 @@ def refuse(job: Job, block: Block, item: int) -> NoReturn:
     """Say why a kernel turned an item of this block down."""
     block = padding.on_host(job, block)
     check_ranges(job, block)
-    try:
+    with contextlib.suppress(KeyError):  # the tensors that it could have found fault with are not there
         job.plan.operator.explain(job, block, item)
-    except KeyError:  # the tensors that it could have found fault with are not there
-        pass
     raise InputError(f"the input changed while it was read, near row {block.rows.start + item}")

@@ -127,7 +127,8 @@ class Files:
         """Relative paths start from `folder`."""
         self._folder, self._open = folder, dict[Path | str, Container]()
         self._passing: Path | None = None
-        self._seen: dict[str, tuple[int, ...]] = {}
+        self.seen: dict[str, tuple[int, ...]] = {}
+        """The state in which each file was first read, by its absolute path."""
 
     def __enter__(self) -> "Files":
         return self
@@ -173,7 +174,7 @@ class Files:
     def admit(self, versions: Iterable[Version]) -> None:
         """A file that was closed and opened again, or that a link leads to, must be the one that was read before."""
         for version in versions:
-            if self._seen.setdefault(os.path.abspath(version.path), version.state) != version.state:
+            if self.seen.setdefault(os.path.abspath(version.path), version.state) != version.state:
                 raise version.changed()
 
     @contextmanager

@@ -19,6 +19,16 @@ def _view(address: int, shape: tuple[int, ...], dtype: Any) -> Any:
     return np.ndarray(shape, dtype, (ctypes.c_char * size).from_address(address) if size else None)
 
 
+class _Vector(np.ndarray):
+    """A kernel's vectors are values, so `a += b` must leave any other name for `a` alone."""
+
+    def __iadd__(self, other: Any) -> Any:  # type: ignore[misc]
+        return self + other
+
+    def __isub__(self, other: Any) -> Any:  # type: ignore[misc]
+        return self - other
+
+
 class _Matrix:
     def __init__(self, address: int, rows: int, columns: int, dtype: str | None) -> None:
         self.is_present, self.address, self.shape = dtype is not None, address, (rows, columns)
@@ -62,7 +72,7 @@ def _primitives(lanes: int) -> dict[str, Any]:
         "until_aligned": lambda x, row, column: (
             -(x.address + (row * x.shape[1] + column) * x.itemsize) % 64 // x.itemsize
         ),
-        "cast": lambda value, like: np.full(lanes, value).astype(getattr(like, "type", like)),
+        "cast": lambda value, like: np.full(lanes, value).astype(getattr(like, "type", like)).view(_Vector),
         "lane": lambda vector, position: vector[position],
         "fma": lambda a, b, c: (a * b + c).astype(c.dtype),
         "team": lambda: 1,

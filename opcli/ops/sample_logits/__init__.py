@@ -51,12 +51,15 @@ def infer(specs: Specs) -> Inferred:
         columns = sampled_columns(specs)
     else:
         columns = specs.sizes["NT+S"]
-        unread.add("seed")
         if "NT" in specs.sizes:
             if columns.value < specs["NT"]:
                 raise InputError(f"{columns.origin} must begin with the {specs['NT']} of Labels")
             samples = samples or columns.value - specs["NT"] or None
             columns = Size(specs["NT"] + (samples or 0), "the labels and num_samples")
+    if "Samples" in specs or "CustomizedSamples" in specs:
+        unread.add("seed")
+    else:
+        sampled_columns(replace(specs, attrs={**specs.attrs, "num_samples": samples}))
     if specs.grad:
         unread |= {"Logits", "CustomizedProbabilities", *["Labels", "CustomizedSamples"] * ("Samples" in specs)}
     customized = specs.attrs["use_customized_samples"] or any(tensor.name in specs for tensor in CUSTOMIZED)

@@ -56,6 +56,7 @@ def refusals(rng: Rng) -> Iterator[Refusal]:
     yield Refusal("sampled-softmax-loss", changed(good, "Labels", 3, -100), attrs)
     yield Refusal("sampled-softmax-loss", good | {"Mask": np.ones((5, 1))}, attrs)
     yield Refusal("only 9 distinct classes", good, {"num_samples": 10})
+    yield Refusal("only 9 distinct classes", good, {"num_samples": 10}, True)
     yield Refusal("needs the attribute num_samples", good, {})
     yield Refusal("must equal Labels", changed(own, "CustomizedSamples", (2, 0), 11), {})
     yield Refusal("must be 0 or more", changed(own, "CustomizedProbabilities", (2, 7), -1), {})

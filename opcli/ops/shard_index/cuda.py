@@ -29,4 +29,4 @@ class Forward(Pass[Launcher]):
         lanes, size, shard = gpu.lanes_for(x, out, peeled=True), gpu.team_for(32), shard_of(self.plan)
         gpu.run(renumber, -(-x.size // (2 * size * lanes)), 0, x, 0, shard, out, team=size, lanes=lanes)
         if spare := x.size % lanes:
-            gpu.run(renumber, 1, 0, x, x.size - spare, shard, out, team=size)
+            gpu.run(renumber, -(-spare // (2 * size)), 0, x, x.size - spare, shard, out, team=size)

@@ -116,7 +116,7 @@ def assert_close(actual, expected, slack=1):
         got = np.asarray(actual[name])
         assert (got.shape, got.dtype) == (want.shape, want.dtype), name
         if want.dtype.kind == "f":
-            rtol = slack * (1e-5 if want.dtype == np.float32 else 1e-12)
+            rtol = slack * (1e-5 if any(each.dtype == np.float32 for each in expected.values()) else 1e-12)
             ordinary = np.abs(want[np.abs(want) < 1e17])
             np.testing.assert_allclose(got, want, rtol, rtol / 4 * ordinary.max(initial=0), err_msg=name)
         else:

@@ -1,16 +1,11 @@
-"""Many inputs: in one process, on a local cluster, and on a real scheduler whose worker dies."""
+"""Many inputs: in one process."""
 
 import os
-import signal
-import subprocess
-import sys
-import time
 from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import POOL, POOLED, cli, environment, finish, load, save, spawn
-from servers import running
+from helpers import POOL, POOLED, cli, load, save
 
 from opcli.storage import hdf5
 
@@ -92,45 +87,3 @@ def test_clashes_are_refused_before_the_start():
 def test_one_input_may_go_to_a_folder():
     cli("run", "sequence-pool", save("a.h5", POOL), "-o", "out/")
     assert load("out/a.sequence-pool.h5")["Out"].tolist() == POOLED
-
-
-def same_outputs(first, second):
-    assert sorted(os.listdir(first)) == sorted(os.listdir(second))
-    for name in os.listdir(first):
-        assert Path(first, name).read_bytes() == Path(second, name).read_bytes()
-
-
-def test_a_local_cluster_gives_a_plain_runs_results(rng):
-    args = "run", "hsigmoid", *batches(5, rng), save("bad.npz", POOL), "--with", "model.h5", "--json"
-    plain, ran = cli(*args, "-o", "plain", status=2), finish(spawn(*args, "-o", "dask", "--workers", 2), 2)
-    same_outputs("plain", "dask")
-    assert ran.lines[-1] == plain.lines[-1] and ran.err.count("opcli:") == 1 and "bad.npz" in ran.err
-
-
-def test_a_batch_ends_whole_when_a_worker_is_killed(rng, here):
-    args = "run", "hsigmoid", *batches(10, rng, 150_000), "--with", "model.h5", "--memory", "100K"
-    cli(*args[:-2], "-o", "plain")
-    dask, options = [sys.executable, "-m", "dask"], {"env": environment(), "cwd": "/"}
-    unseen = "--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"
-    with running(lambda port: [*dask, "scheduler", *unseen, "--port", port], **options) as port:
-        address = f"tcp://127.0.0.1:{port}"
-        command = [*dask, "worker", address, *unseen, "--no-nanny", "--nthreads", "1"]
-        workers = [subprocess.Popen(command, stderr=subprocess.DEVNULL, **options) for _ in range(2)]
-        try:
-            process, victim = spawn(*args, "-o", "dask", "--scheduler", address), workers[0]
-            while process.poll() is None and not writes_an_output(victim):
-                time.sleep(0.005)
-            victim.send_signal(signal.SIGKILL)
-            assert process.poll() is None
-            finish(process)
-        finally:
-            for worker in workers:
-                worker.kill()
-                worker.wait()
-    same_outputs("plain", "dask")
-
-
-def writes_an_output(worker):
-    import psutil
-
-    return any(file.path.endswith(".part") for file in psutil.Process(worker.pid).open_files())

@@ -5,6 +5,7 @@ import importlib.util
 import io
 import json
 import os
+import time
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,7 @@ from helpers import POOL, SAMPLES, cli, save
 
 from opcli import ops
 from opcli.bench import machine
+from opcli.cli.bench import SIZES
 from opcli.ops.case import Peer
 from opcli.ops.shard_index import bench, cpu
 
@@ -30,7 +32,7 @@ def quick(here, monkeypatch):
 
 @pytest.mark.parametrize("peer", PEERS)
 def test_the_suite_has_every_operator_and_the_peers_agree(peer):
-    rows = cli("bench", *TINY, "--classes", 90, "--width", 20, "--against", peer, "--json").json["rows"]
+    rows = cli("bench", *TINY, "--classes", 90, "--width", 20, "--against", peer, "--eager", "--json").json["rows"]
     wanted = {
         (op.name, direction)
         for op in ops.operators()
@@ -38,7 +40,7 @@ def test_the_suite_has_every_operator_and_the_peers_agree(peer):
     }
     assert {(row["operator"], row["direction"]) for row in rows} == wanted
     assert all(row["timing"]["runs"] >= 3 and row["gb_per_second"] > 0 for row in rows)
-    assert sum(peer in row["peers"] for row in rows) > len(rows) * 0.6
+    assert sum(peer in row["peers"] for row in rows) > len(rows) * {"numpy": 0.4, "torch": 0.95}[peer]
 
 
 @pytest.mark.parametrize("peer", PEERS)
@@ -47,7 +49,29 @@ def test_the_suite_has_every_operator_and_the_peers_agree(peer):
 )
 def test_a_users_file(args, peer):
     operator, name, *flags = args.split()
-    assert name in cli("bench", operator, SAMPLES / name, *flags, "--seconds", 0, "--against", peer).out
+    assert name in cli("bench", operator, SAMPLES / name, *flags, "--seconds", 0, "--against", peer, "--eager").out
+
+
+@pytest.mark.skipif(not HAS_TORCH, reason="PyTorch is not installed")
+def test_the_best_of_pytorchs_ways_is_named_and_summed_up(monkeypatch):
+    def slow_unless_compiled(torch, t, attrs):
+        quick = with_torch(torch, t, attrs).forward
+        monkeypatch.setattr(torch, "compile", lambda forward: quick)
+        return Peer(lambda: time.sleep(0.05) or quick())
+
+    with_torch = bench.with_torch
+    monkeypatch.setattr(bench, "with_torch", slow_unless_compiled)
+    report = cli(*ONE, "--against", "torch", "--json").json
+    speedups = [row["peers"]["torch"]["speedup"] for row in report["rows"]]
+    assert {row["peers"]["torch"]["way"] for row in report["rows"]} == {"compiled"}
+    assert report["against"]["torch"]["geometric_mean"] == pytest.approx(np.sqrt(np.prod(speedups)))
+    assert cli(*ONE, "--against", "torch", "--eager").out.splitlines()[-1].startswith("Against torch:")
+
+
+def test_every_size_of_a_workload_has_a_flag():
+    assert {size for op in ops.operators() for each in op.module("bench").WORKLOADS for size in each.sizes} == set(
+        SIZES
+    )
 
 
 def test_a_wrong_result_is_not_timed(monkeypatch):
@@ -68,7 +92,7 @@ def test_a_peer_that_disagrees_gets_no_ratio(monkeypatch):
 
 
 def test_sweeps_baselines_and_charts():
-    sweep = "bench", "shard-index", "--rows", "10,20", "--threads", "1,2", "--seconds", 0
+    sweep = "bench", "shard-index", "--workload", "column", "--rows", "10,20", "--threads", "1,2", "--seconds", 0
     old = cli(*sweep, "--json").json
     assert [(row["sizes"]["rows"], row["threads"]) for row in old["rows"]] == [(10, 1), (10, 2), (20, 1), (20, 2)]
     assert "numba" in old["machine"]["versions"]

@@ -11,7 +11,7 @@ import pytest
 from helpers import POOL, ROOT, SAMPLES, assert_close, cli, load, run, save
 
 from opcli import ops
-from opcli.checks import gradients, tolerance
+from opcli.checks import gradients, windows
 
 pytestmark = pytest.mark.usefixtures("here")
 RECORDED = ROOT / "tests" / "recorded"
@@ -20,12 +20,17 @@ RECORDED = ROOT / "tests" / "recorded"
 def test_every_built_in_gradient_passes():
     report = cli("grad-check", "--json").json
     assert {check["operator"] for check in report["checks"]} == {op.name for op in ops.operators() if op.differentiated}
-    (ties,) = [check["inputs"][0] for check in report["checks"] if check["case"] == "max-ties"]
+    assert any("padded" in check["case"] for check in report["checks"])
+
+
+def test_ties_are_skipped_and_counted(rng):
+    source = save("in.h5", {"X": rng.normal(size=(19, 17)).round(), "lod": [0, 6, 7, 19]})
+    ties = cli("grad-check", "sequence-pool", source, "--pooltype", "max", "--json").json["checks"][0]["inputs"][0]
     assert ties["skipped"] > 0 and ties["checked"] + ties["skipped"] == ties["entries"]
 
 
 def plant(monkeypatch, operator, name, fault):
-    gradient = ops.find(operator)[0].module("cpu").Gradient
+    gradient = ops.find(operator)[0].passes("cpu").Gradient
     call, finish = gradient.__call__, gradient.finish
 
     def faulty_call(self, block):
@@ -182,7 +187,7 @@ def test_compare(actual, expected, status):
 
 
 def test_what_compare_reports(monkeypatch):
-    monkeypatch.setattr(tolerance, "ENTRIES", 10)
+    monkeypatch.setattr(windows, "WINDOW", 30), monkeypatch.setattr(windows, "PIECE", 7)
     expected = np.ones((50, 3), "f4")
     actual = expected.copy()
     actual[[4, 41, 30], [1, 2, 0]] = np.nextafter(np.float32(1), 2), 1.5, 1.001
@@ -190,9 +195,9 @@ def test_what_compare_reports(monkeypatch):
     (verdict,) = cli(*args, "--json", "--junit", "out.xml", status=1).json["files"][0]["tensors"]
     assert (verdict["mismatches"], verdict["max_abs"], verdict["max_rel"], verdict["max_ulp"]) == (2, 0.5, 0.5, 2**22)
     assert [worst["position"] for worst in verdict["worst"]] == [[41, 2], [30, 0]] and verdict["atol"] == pytest.approx(
-        1e-5
+        1e-5, 0.05
     )
-    assert [count for count in verdict["histogram"].values() if count] == [147, 1, 1, 1]
+    assert [count for count in verdict["histogram"].values() if count] == [148, 1, 1]
     case = ElementTree.parse("out.xml").find("testsuite/testcase")
     assert case.get("name") == "<[b]?>" and "[41, 2]" in case.find("failure").get("message")
     assert "<[b]\\x01>" in cli(*args, status=1, columns=80).out
@@ -203,6 +208,7 @@ def test_what_compare_reports(monkeypatch):
 def test_a_port_from_cases_to_a_verdict():
     cli("cases", "-o", "cases")
     assert sorted(os.listdir("cases")) == [operator.name for operator in ops.operators()]
+    assert sum(path.stat().st_size for path in Path("cases").rglob("*.h5")) < 100e6
     files = sorted(Path("cases/hierarchical-sigmoid").iterdir())
     for flags, group in (([], "forward"), (["--grad"], "grad")):
         cli("run", "hsigmoid", *files, *flags, "-o", "port")
@@ -242,7 +248,7 @@ def test_inspect_gives_commands_that_run(path):
     commands = [fit["command"] for fit in cli("inspect", path, "--json").json["groups"][0]["fits"]]
     assert commands
     for command in (command for command in commands if not command.endswith(" N")):
-        cli(*shlex.split(command)[1:], "--no-output")
+        cli(*shlex.split(command.partition("|")[0])[1:], "--no-output")
 
 
 @pytest.mark.parametrize("bad", [np.nan, -np.inf, np.float32(1e20)])

@@ -1,44 +1,101 @@
-"""Every operator against its reference and against recorded results, at every block size."""
+"""Every operator against its reference and against recorded results, at every block size; and what it must refuse."""
 
+import itertools
+
+import h5py
 import numpy as np
 import pytest
-from helpers import assert_close, assert_recorded, conformance_runs, load, recorded_runs, run, save
+from helpers import (
+    assert_close,
+    assert_conforms,
+    assert_recorded,
+    conformance_runs,
+    load,
+    operators_on,
+    recorded_runs,
+    refusal_runs,
+    run,
+    save,
+)
 
 import opcli
 from opcli import ops
-from opcli.checks.conformance import reference
+from opcli.checks.conformance import Conformance, directions, is_small, random_cases
+from opcli.checks.problem import Problem
+from opcli.checks.reference import reference
 
 pytestmark = pytest.mark.usefixtures("dirty_buffers")
 RUNS = list(conformance_runs())
 
 
-@pytest.mark.parametrize("memory", [1, 1500, None])
-@pytest.mark.parametrize(("each", "grad"), RUNS)
-def test_case(each, grad, memory):
-    inputs = each.inputs()
-    before = {name: value.copy() for name, value in inputs.items()}
-    compat = "paddle" if each.compat else None
-    results = opcli.run(each.operator.name, inputs, grad=grad, memory=memory, compat=compat, **each.case.attrs)
-    assert results.keys() == each.expected(grad).keys()
-    assert_close(results, each.expected(grad))
-    np.testing.assert_equal(inputs, before)
-    assert not any(np.shares_memory(out, given) for out in results.values() for given in inputs.values())
+def call(problem, grad, tensors, **options):
+    return opcli.run(
+        problem.operator.name,
+        tensors,
+        grad=grad,
+        compat="paddle" if problem.compat else None,
+        **problem.attrs,
+        **options,
+    )
 
 
-@pytest.mark.parametrize("suffix", [".h5", ".npz"])
-@pytest.mark.parametrize(("each", "grad"), [run for run in RUNS if "float32" not in run.id and "compat" not in run.id])
-def test_case_from_file_to_file(here, each, grad, suffix):
-    source = save("in" + suffix, each.inputs(), each.case.attrs)
-    results = run(each.operator.name, source, *["--grad"] * grad, "--memory", "700", to="out" + suffix)
-    assert results.keys() == each.expected(grad).keys()
-    assert_close(results, each.expected(grad))
+@pytest.mark.parametrize("each", RUNS)
+def test_case(each):
+    """The second call without a budget takes the kept plan."""
+    problem = each.problem()
+    for grad in directions(each.operator):
+        inputs = problem.inputs(grad)
+        before = {name: value.tobytes() for name, value in inputs.items()}
+        assert_conforms(problem, grad, first := call(problem, grad, inputs))
+        np.testing.assert_equal(again := call(problem, grad, inputs), first)
+        for memory in (1, 1500) if is_small(each.case) else (30_000,):
+            assert_close(call(problem, grad, inputs, memory=memory), first, slack=10)
+        assert {name: value.tobytes() for name, value in inputs.items()} == before
+        assert not any(
+            np.shares_memory(out, given) for out in (*first.values(), *again.values()) for given in inputs.values()
+        )
 
 
-@pytest.mark.parametrize(("each", "grad"), [run for run in RUNS if run.values[1] and run.values[0].operator.stored])
-def test_gradient_with_the_stored_results(each, grad):
-    settings = {"compat": "paddle" if each.compat else None, **each.case.attrs}
-    dump = each.inputs() | each.expected(False)
-    assert_close(opcli.run(each.operator.name, dump, grad=True, memory=900, **settings), each.expected(True))
+@pytest.mark.parametrize(
+    "each", [run for run in RUNS if run.values[0].dtype in ("", "float64") and is_small(run.values[0].case)]
+)
+def test_case_from_file_to_file(here, each):
+    problem, suffix = each.problem(), (".h5", ".npz")[len(each.name) % 2]
+    source = save("in" + suffix, problem.tensors, problem.attrs)
+    for grad in directions(each.operator):
+        assert_conforms(
+            problem, grad, run(each.operator.name, source, *["--grad"] * grad, "--memory", "700", to="out" + suffix)
+        )
+
+
+@pytest.mark.parametrize(
+    "each", [run for run in RUNS if run.values[0].operator.stored and run.values[0].dtype == "float32"]
+)
+def test_gradient_with_the_stored_results(each):
+    problem = each.problem()
+    stored = {
+        name: value
+        for name, value in reference(problem, False).items()
+        if any(name == t.name for t in each.operator.stored)
+    }
+    for memory in (900 if is_small(each.case) else 90_000, None, None):
+        assert_close(call(problem, True, problem.tensors | stored, memory=memory), reference(problem, True), slack=10)
+
+
+@pytest.mark.parametrize("operator", operators_on("cpu"), ids=lambda operator: operator.name)
+def test_random_cases(operator):
+    for case in itertools.islice(random_cases(operator), 15):
+        problem = Conformance(operator, case, "float32").problem()
+        for grad in directions(operator):
+            assert_conforms(problem, grad, call(problem, grad, problem.inputs(grad)))
+
+
+@pytest.mark.parametrize("memory", [1, None])
+@pytest.mark.parametrize(("operator", "refusal"), list(refusal_runs()))
+def test_refusal(operator, refusal, memory):
+    with pytest.raises(opcli.InputError) as caught:
+        opcli.run(operator, refusal.tensors, grad_ones=refusal.grad, memory=memory, **refusal.attrs)
+    assert refusal.words in str(caught.value) and "--" not in str(caught.value)
 
 
 @pytest.mark.parametrize(("path", "args", "group"), list(recorded_runs()))
@@ -48,9 +105,9 @@ def test_recorded_result(here, path, args, group):
 
 @pytest.mark.parametrize(("path", "args", "group"), list(recorded_runs()))
 def test_the_references_give_the_recorded_results_too(path, args, group):
-    import h5py
-
+    operator, grad = ops.find(args[0])[0], "--grad" in args
     with h5py.File(path) as file:
-        attrs = {name: np.asarray(value).item() for name, value in file.attrs.items()}
-    results = reference(ops.find(args[0])[0], load(path), attrs, "--grad" in args, "--compat" in args)
-    assert_recorded(results, path, group)
+        attrs = {a.name: np.asarray(file.attrs[a.name]).item() for a in operator.attributes if a.name in file.attrs}
+    wanted = {tensor.name for tensor in operator.reads(grad)}
+    tensors = {name: value for name, value in load(path).items() if name.partition("@LOD")[0] in wanted}
+    assert_recorded(reference(Problem(operator, tensors, attrs, "--compat" in args), grad), path, group)

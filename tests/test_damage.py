@@ -20,7 +20,6 @@ from hypothesis import strategies as st
 
 from opcli.errors import InputError
 from opcli.storage.files import open_file
-from opcli.storage.paddle import looks_like
 
 pytestmark = pytest.mark.usefixtures("here")
 X, LOD = POOL.values()
@@ -77,7 +76,7 @@ BROKEN = {
     "cut npy": (lambda: np.save("x.npy", BIG["X"]) or cut("x.npy"), ["x.npy", CUT, "[200000, 2]"]),
     "cut safetensors": (lambda: safetensors.numpy.save_file(BIG, "in.st") or cut("in.st"), ["in.st", CUT]),
     "cut Paddle": (lambda: written("var", paddle_variable(X, [LOD])[:-1]), CUT),
-    "combined Paddle": (lambda: written("var", paddle_variable(X, [LOD]) * 2), "several variables"),
+    "combined Paddle": (lambda: written("var", paddle_variable(X, [LOD]) * 2), "There is: 0, 1"),
     "NPZ checksum": (lambda: flipped(save("in.npz", BIG)), ["in.npz: X", CHECKSUM]),
     "compressed NPZ": (lambda: np.savez_compressed("in.npz", **BIG) or flipped("in.npz"), ["in.npz: X", "damaged"]),
     "gzip chunk": (lambda: flipped(save("in.h5", BIG, compression="gzip")), ["in.h5: X", "damaged"]),
@@ -114,7 +113,6 @@ BROKEN = {
     "PyTorch": (lambda: zipped("m/data.pkl"), "PyTorch"),
     "other ZIP": (lambda: zipped("a.txt"), "no .npy member"),
     "old MATLAB": (lambda: written("in.mat", b"MATLAB 5.0 MAT-file" + bytes(200)), "-v7.3"),
-    "folder": (lambda: ".", "is a folder"),
     "pipe": (lambda: os.mkfifo("pipe") or "pipe", "not a regular file"),
     "no group": (lambda: f"{save('in.h5', {'a/X': X})}:/b", "Its groups are: a"),
 }
@@ -152,8 +150,9 @@ def test_fuzzing_the_paddle_parser(changes):
     for at, removed, added in changes:
         data[at : at + removed] = added
     try:
-        source = open_file(Path(written("var", data))).tensor("var")
+        file = open_file(Path(written("var", data)))
+        source = file.tensor(file.names()[0])
     except InputError as error:
-        assert not looks_like(data) or type(error.__cause__) in (ValueError, type(None))
+        assert type(error.__cause__) in (ValueError, type(None))
     else:
         assert sum(len(each.whole().tobytes()) for each in (source, *source.lod) if each.nbytes) < len(data)

@@ -13,7 +13,7 @@ from files import matlab, paddle_variable, virtual
 from helpers import POOL, POOLED, ROOT, assert_close, cli, load, run, save
 
 import opcli
-from opcli.storage import hdf5_datasets, npy
+from opcli.storage import hdf5_chunks, npz
 
 pytestmark = pytest.mark.usefixtures("here")
 _rng = np.random.default_rng(1)
@@ -114,7 +114,7 @@ def test_chosen_rows_of_each_form(form):
 
 
 def test_a_sequences_gradient_row_is_read_across_blocks_of_a_compressed_member(monkeypatch, rng):
-    monkeypatch.setattr(npy, "SMALL", 256)
+    monkeypatch.setattr(npz, "SMALL", 256)
     dump = {**CLEAN, "Out@GRAD": rng.random((len(LOD) - 1, 5, 7), "f4")}
     np.savez_compressed("in.npz", **dump)
     for pooltype in ("SQRT", "MAX"):
@@ -123,10 +123,8 @@ def test_a_sequences_gradient_row_is_read_across_blocks_of_a_compressed_member(m
 
 
 def test_no_chunk_is_inflated_twice(monkeypatch):
-    inflated, inflate = [], hdf5_datasets.zlib.decompress
-    monkeypatch.setattr(
-        hdf5_datasets.zlib, "decompress", lambda data, **size: inflated.append(1) or inflate(data, **size)
-    )
+    inflated, inflate = [], hdf5_chunks.CODECS[1]
+    monkeypatch.setitem(hdf5_chunks.CODECS, 1, lambda *args: inflated.append(1) or inflate(*args))
     run("sequence-pool", hdf5(compression="gzip", chunks=(700, 5, 4)), "--memory", "100K", "--threads", 2)
     assert len(inflated) == 13 * 2
 

@@ -6,11 +6,11 @@ from itertools import islice
 import numpy as np
 import pytest
 from helpers import POOL, SAMPLES, cli, load, run
-from inputs import BAD_VALUES, ONES
 
 import opcli
 from opcli.ops.sample_logits.reference import mt19937_64
 
+ONES = np.ones((3, 2))
 TREE = {"X": ONES, "W": ONES, "Label": [0, 1, 2]}
 LOGITS = {"Logits": ONES, "Labels": [0, 1, 1]}
 SHARDS = {"X": np.int32([1]), "index_num": 4, "nshards": 2, "shard_id": 0}
@@ -22,12 +22,12 @@ BAD_JOBS = [
     ("shard-index", {**SHARDS, "nshards": 0}, "must be at least 1"),
     ("shard-index", {**SHARDS, "index_num": 2.5}, "must be a whole number"),
     ("shard-index", {**SHARDS, "ignore_value": 2**31}, "does not fit the int32"),
-    ("shard-index", {"X": [1], "nshards": 2, "shard_id": 0}, "--index-num"),
+    ("shard-index", {"X": [1], "nshards": 2, "shard_id": 0}, "Give index_num"),
     ("shard-index", {**SHARDS, "X": [1.5]}, "X[0] is 1.5, but an index is a whole number"),
     ("shard-index", {**SHARDS, "X": np.float32([2**25])}, "beyond 2^24"),
     ("shard-index", {**SHARDS, "X": np.uint64([2**63])}, "beyond 2^63"),
     ("shard-index", {**SHARDS, "X": [np.nan]}, "is nan"),
-    ("hsigmoid", TREE, "--num-classes 4 if all 3 rows"),
+    ("hsigmoid", TREE, "num_classes=4 if all 3 rows"),
     ("hsigmoid", {**TREE, "num_classes": 5}, "has 2 to 4 classes"),
     ("hsigmoid", {**TREE, "num_classes": 1}, "has 2 to 4 classes"),
     ("hsigmoid", {**TREE, "W": np.ones((3, 5))}, "5 (the columns of W) against 2 (the columns of X)"),
@@ -35,12 +35,13 @@ BAD_JOBS = [
     ("hsigmoid", {**TREE, "Label": ONES}, "Label has the shape [3, 2], but it must be [N, 1]"),
     ("hsigmoid", {**TREE, "PathTable": [0, 0, 0]}, "needs PathCode"),
     ("hsigmoid", {**TREE, "PathCode": [0, 0, 0], "ClassPathTable": [0]}, "two trees"),
-    ("hsigmoid", {"X": ONES, "Label": [0, 1, 2]}, "--epmap"),
-    ("cross-entropy", {"X": np.ones((1, 2, 3)), "Label": [0]}, "must be [N, K]. Merge its leading axes"),
+    ("hsigmoid", {"X": ONES, "Label": [0, 1, 2]}, "epmap"),
+    ("sample-logits", {"Logits": np.ones((1, 2, 3)), "Labels": [0]}, "must be [N, K]. Merge its leading axes"),
+    ("cross-entropy", {"X": np.ones((1, 2, 3)), "Label": [0]}, "must be [1, 2, 1]"),
     ("cross-entropy", {"X": np.eye(3), "Label": np.eye(3)}, "one-hot"),
     ("sequence-pool", {"X": np.ones((2, 4, 3)), "lengths": [2, 4]}, "padded batch"),
-    ("cross-entropy-grad", {"X": ONES, "Label": [0, 1, 1]}, "--grad-ones"),
-    ("sample-logits", LOGITS, "--num-samples"),
+    ("cross-entropy-grad", {"X": ONES, "Label": [0, 1, 1]}, "grad_ones=True"),
+    ("sample-logits", LOGITS, "num_samples"),
     ("sample-logits", {**LOGITS, "num_samples": 3}, "only 2 distinct classes"),
     ("sample-logits", {**LOGITS, "num_samples": 1, "use_customized_samples": True}, "needs CustomizedSamples"),
     ("sample-logits", {**LOGITS, "CustomizedSamples": ONES}, "needs CustomizedProbabilities"),
@@ -69,19 +70,12 @@ BAD_JOBS = [
     ("sequence-pool", {**POOL, "X": np.ma.masked_equal(ONES, 1)}, "masked"),
     ("sequence-pool-grad", {**POOL, "Out@GRAD": ONES}, "3 (the rows of Out@GRAD) against 2 (the sequences of X)"),
     ("sequence-pool-grad", {**POOL, "Out@GRAD": np.ones((2, 3))}, "must be [2, 2]"),
-    ("sequence-pool-grad", {**POOL, "Out@GRAD": ONES[:2], "MaxIndex": ONES[:2]}, "--pooltype MAX"),
+    ("sequence-pool-grad", {**POOL, "Out@GRAD": ONES[:2], "MaxIndex": ONES[:2]}, "pooltype='MAX'"),
     ("softmax-cross-entropy", {"Logits": ONES, "Label": np.ones((3, 0))}, "no columns"),
     ("huffman-tree", {"Counts": [3]}, "at least 2 classes"),
     ("huffman-tree", {"Counts": [3, -1]}, "Counts[1] is -1"),
     ("huffman-tree", {"Counts": [np.nan, 1]}, "Counts[0] is nan"),
 ]
-
-
-@pytest.mark.parametrize("memory", [1, None])
-@pytest.mark.parametrize(("operator", "tensors", "message"), BAD_VALUES)
-def test_bad_value(operator, tensors, message, memory):
-    with pytest.raises(opcli.InputError, match=re.escape(message)):
-        opcli.run(operator, tensors, memory=memory)
 
 
 @pytest.mark.parametrize(("operator", "tensors", "message"), BAD_JOBS)
@@ -177,7 +171,7 @@ def test_a_stored_max_index_is_used_as_it_is():
         [0, 1],
         [1, 1],
     ]
-    assert opcli.run("sequence-pool", dump, grad_ones=True, pooltype="sum")["X@GRAD"].all()
+    assert opcli.run("sequence-pool", dump, grad_ones=True, pooltype="sum", ignore="MaxIndex")["X@GRAD"].all()
 
 
 @pytest.mark.parametrize(
@@ -205,7 +199,10 @@ def test_sample_logits_feeds_the_softmax_as_the_fused_loss_does(here, rng):
     sampled = run("sample-logits", "in.npz", to="sampled.h5")
     fused = run("sampled-softmax-loss", "in.npz")["Loss"]
     np.testing.assert_allclose(run("softmax-cross-entropy", "sampled.h5")["Loss"], fused, 1e-13)
-    np.testing.assert_allclose(opcli.run("softmax-cross-entropy", sampled | {"Label": labels})["Loss"], fused, 1e-13)
+    with pytest.warns(opcli.UnusedWarning, match="Label"):
+        np.testing.assert_allclose(
+            opcli.run("softmax-cross-entropy", sampled | {"Label": labels})["Loss"], fused, 1e-13
+        )
 
 
 def test_the_huffman_tree_is_as_short_as_gensims():

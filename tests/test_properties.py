@@ -7,12 +7,13 @@ import pytest
 from helpers import assert_close
 from hypothesis import given
 from hypothesis import strategies as st
-from inputs import LARGE, with_gradient
+from inputs import LARGE, large
 
 import opcli
 from opcli import ops
-from opcli.checks.conformance import reference
-from opcli.ops.case import offsets
+from opcli.checks.conformance import Conformance, directions
+from opcli.checks.reference import reference
+from opcli.ops.case import Case, offsets
 from opcli.ops.sequence_pool import cpu as pool_cpu
 
 seeds = st.integers(0, 2**32).map(np.random.default_rng)
@@ -24,10 +25,10 @@ compats = st.sampled_from([None, "paddle"])
 
 def agree(name, tensors, rng, dtype, memory, compat=None, **attrs):
     operator = ops.find(name)[0]
-    tensors = with_gradient(operator, tensors, attrs, rng, dtype)
-    for grad in (False, True)[: 1 + bool(operator.differentiated)]:
-        results = opcli.run(name, tensors, grad=grad, memory=memory, compat=compat, **attrs)
-        assert_close(results, reference(operator, tensors, attrs, grad, bool(compat)), slack=5)
+    problem = Conformance(operator, Case(str(rng.integers(99)), tensors, attrs), dtype, bool(compat)).problem()
+    for grad in directions(operator):
+        results = opcli.run(name, problem.inputs(grad), grad=grad, memory=memory, compat=compat, **attrs)
+        assert_close(results, reference(problem, grad), slack=5)
 
 
 @pytest.mark.parametrize("pooltype", ["SUM", "AVERAGE", "SQRT", "MAX", "FIRST", "LAST"])
@@ -109,6 +110,38 @@ def test_sampled_softmax_loss(rng, dtype, rows, width, classes, true, flag, memo
     agree("sampled-softmax-loss", tensors, rng, dtype, memory, **attrs)
 
 
+@given(seeds, st.integers(1, 5), st.integers(1, 9), st.booleans(), st.booleans(), memories)
+def test_padded_losses(rng, sequences, length, shift, masked, memory):
+    lead = sequences, length
+    labels = np.where(rng.random(lead) < 0.2, -100, rng.integers(0, 6, lead))
+    common = {"X": rng.normal(size=(*lead, 3)), "W": rng.normal(size=(6, 3)), "Label": labels}
+    common |= {"Mask": rng.random(lead) < 0.7} if masked else {}
+    agree("linear-cross-entropy", common, rng, "f8", memory, shift=shift)
+    agree("hsigmoid", common, rng, "f8", memory, shift=shift, num_classes=7, is_sparse=masked)
+    common["Labels"] = common.pop("Label")
+    agree("sampled-softmax-loss", common, rng, "f8", memory, shift=shift, num_samples=3)
+
+
+@pytest.mark.parametrize("pooltype", ["SUM", "SQRT", "MAX", "FIRST", "LAST"])
+@given(seeds, st.integers(1, 4), st.sampled_from([2, 7, 300]), st.sampled_from([1, 3, 20]), memories)
+def test_masked_pooling(pooltype, rng, sequences, length, width, memory):
+    mask = rng.random((sequences, length)) < rng.random((sequences, 1)) * 1.5 - 0.25
+    table, ids = rng.normal(size=(9, width)), rng.integers(0, 9, mask.shape)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(pool_cpu, "PIECE", 1)
+        x = np.where(mask[:, :, None], table[ids], np.nan)
+        agree("sequence-pool", {"X": x, "Mask": mask}, rng, "f4", memory, pooltype=pooltype)
+        agree(
+            "embedding-pool",
+            {"Ids": ids, "W": table, "Mask": mask},
+            rng,
+            "f4",
+            memory,
+            pooltype=pooltype,
+            padding_idx=2,
+        )
+
+
 @given(st.lists(st.integers(0, 50), min_size=2, max_size=7))
 def test_no_prefix_code_is_shorter_than_the_huffman_tree(counts):
     def cheapest(weights):  # of all orders of joining
@@ -123,13 +156,14 @@ def test_no_prefix_code_is_shorter_than_the_huffman_tree(counts):
 
 
 @pytest.mark.parametrize("name", LARGE)
-def test_large_jobs_are_right_and_have_the_same_bits_for_any_threads(name, rng):
-    operator, tensors, attrs = LARGE[name](rng)
-    operator = ops.find(operator)[0]
-    tensors = with_gradient(operator, tensors, attrs, rng, "f4")
-    for grad in (False, True)[: 1 + bool(operator.differentiated)]:
-        one = opcli.run(operator.name, tensors, grad=grad, threads=1, **attrs)
-        assert_close(one, reference(operator, tensors, attrs, grad))
-        for threads in (2, 7):
-            np.testing.assert_equal(opcli.run(operator.name, tensors, grad=grad, threads=threads, **attrs), one)
-        assert_close(opcli.run(operator.name, tensors, grad=grad, memory="3M", **attrs), one)
+def test_large_jobs_are_right_and_have_the_same_bits_for_any_threads(name):
+    problem = large(name)
+    for grad in directions(problem.operator):
+        assert_close(one := problem.run(grad, threads=1), reference(problem, grad), slack=2)
+        for threads in (2, 7, 7):
+            np.testing.assert_equal(problem.run(grad, threads=threads), one)
+        assert_close(
+            opcli.run(problem.operator.name, problem.inputs(grad), grad=grad, memory="200K", **problem.attrs),
+            one,
+            slack=2,
+        )

@@ -125,14 +125,28 @@ def unreliable(store, monkeypatch):
         def do_GET(self):
             start, last = map(int, self.headers["Range"].removeprefix("bytes=").split("-"))
             server.asked.append((self.path, start))
-            path, mood = store / self.path[1:], server.mood(server.asked.count((self.path, start)), start)
+            path, mood = (
+                store / self.path.rpartition("/")[2].partition("?")[0],
+                server.mood(server.asked.count((self.path, start)), start),
+            )
+            if mood in ("later", "moved"):
+                self.send_response(429 if mood == "later" else 302)
+                self.send_header(
+                    *("Retry-After", "1") if mood == "later" else ("Location", self.path + "?sig=a%2Fb%7E")
+                )
+                self.send_header("Content-Length", "0")
+                return self.end_headers()
             if mood in ("busy", "hang up", "slow"):
                 return self.send_error(503) if mood == "busy" else time.sleep(1.5 * (mood == "slow"))
             body = np.fromfile(path, "u1", last + 1 - start, offset=start).tobytes()
             self.send_response(206)
             self.send_header("Content-Range", f"bytes {start + (mood == 'elsewhere')}-{last}/{path.stat().st_size}")
-            self.send_header("ETag", str(mood == "changed"))
+            if mood != "anonymous":
+                self.send_header("ETag", str(mood == "changed"))
             self.end_headers()
+            for _ in range(4 * (mood == "steady")):
+                self.wfile.write(body[:2]), time.sleep(0.4)
+                body = body[2:]
             self.wfile.write(body[: -1 if mood == "short" else None])
 
         def log_message(self, *args):
@@ -147,7 +161,7 @@ def unreliable(store, monkeypatch):
 
 
 @pytest.mark.parametrize("mood", ["busy", "hang up", "short"])
-def test_passing_faults_are_retried(unreliable, mood):
+def test_transient_errors_are_retried(unreliable, mood):
     unreliable.mood = lambda number, start: mood if number == 1 else ""
     assert_as_local(run("hsigmoid", save("in.h5", BATCH), *epmap(unreliable.url)), False)
 
@@ -178,6 +192,39 @@ def test_h5py_garbage_on_another_thread_stalls_no_read(unreliable, suffix, monke
     unreliable.mood = litter
     assert_as_local(run("hsigmoid", save("in.h5", BATCH), *epmap(unreliable.url, suffix)), False)
     assert gc.isenabled()
+
+
+def test_a_server_may_ask_for_a_pause_and_a_steady_link_never_times_out(unreliable, monkeypatch):
+    monkeypatch.setattr(remote, "TRIES", 1)
+    unreliable.mood = lambda number, start: {1: "later", 2: "steady"}.get(len(unreliable.asked), "")
+    assert_as_local(run("hsigmoid", save("in.h5", BATCH), *epmap(unreliable.url, ".npy")), False)
+
+
+def test_a_signed_redirect_is_followed_as_it_is_spelt(unreliable):
+    unreliable.mood = lambda number, start: "moved" if len(unreliable.asked) == 1 else ""
+    run("hsigmoid", save("in.h5", BATCH), *epmap(unreliable.url, ".npy"))
+    assert unreliable.asked[1][0] == "/a.npy?sig=a%2Fb%7E"
+
+
+def test_a_proxy_is_used(unreliable, monkeypatch):
+    unreliable.mood, behind = lambda number, start: "", f"http://127.0.0.1:{free_port()}"
+    for name, value in {"http_proxy": unreliable.url, "no_proxy": ""}.items():
+        monkeypatch.setenv(name, value), monkeypatch.setenv(name.upper(), value)
+    assert_as_local(run("hsigmoid", save("in.h5", BATCH), *epmap(behind, ".npy")), False)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    refused("hsigmoid", "in.h5", *epmap(behind, ".npy"), saying="a.npy")
+
+
+@pytest.mark.parametrize(("mood", "second"), [("", "up to date"), ("anonymous", "done")])
+def test_an_unknown_version_is_never_up_to_date(unreliable, mood, second):
+    unreliable.mood = lambda number, start: mood
+    args = "run", "hsigmoid", save("in.h5", BATCH), *epmap(unreliable.url, ".npy"), "--resume", "--json"
+    assert [cli(*args).json["status"] for _ in range(2)] == ["done", second]
+
+
+def test_an_empty_file_is_called_empty(nginx, store):
+    (store / "empty.npy").touch()
+    refused("hsigmoid", save("in.h5", BATCH), "--epmap", f"{nginx}/empty.npy", saying="it is empty")
 
 
 def test_a_silent_server_times_out(unreliable, monkeypatch):

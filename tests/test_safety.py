@@ -201,9 +201,9 @@ def test_the_cache_through_cold_starts_damage_and_an_edit(here):
     first.write_bytes(second.read_bytes())  # whole, but of another type
     second.write_bytes(second.read_bytes()[:-9] + bytes(9))
     assert losses(*sources[:2]) == pytest.approx([np.log(2)] * 2)
-    helper = Path("copy/opcli/kernels/functions.py")
-    helper.write_text(helper.read_text().replace("log = _on_vectors(_log)", "log = _on_vectors(_exp)"))
-    assert losses(sources[0]) == pytest.approx([-np.exp(0.5)])
+    helper = Path("copy/opcli/kernels/scalars.py")
+    helper.write_text(helper.read_text().replace("else real(value)", "else real(3 * value)"))
+    assert losses(sources[0]) == pytest.approx([3 * np.log(2)])
 
 
 def test_without_any_place_for_a_cache(here):
@@ -212,8 +212,12 @@ def test_without_any_place_for_a_cache(here):
     assert load("in.sequence-pool.h5")["Out"].tolist() == POOLED
 
 
-def test_a_cpu_run_loads_neither_cuda_nor_what_other_formats_need():
+def test_a_run_whose_kernels_are_cached_loads_neither_numba_nor_what_other_formats_need():
+    run("sequence-pool", save("in.h5", POOL))
     script = "import sys; from opcli.cli import invoke; invoke(sys.argv[1:]); print(*sys.modules)"
     command = [sys.executable, "-c", script, "run", "sequence-pool", save("in.h5", POOL), "-q"]
     loaded = set(subprocess.check_output(command, env=environment(), text=True).split())
-    assert "numba" in loaded and not {"numba.cuda", "cuda.bindings", "hdf5plugin", "ml_dtypes", "fsspec"} & loaded
+    assert (
+        "llvmlite" in loaded
+        and not {"numba", "torch", "pyarrow", "cuda.bindings", "hdf5plugin", "ml_dtypes", "fsspec"} & loaded
+    )

@@ -7,11 +7,12 @@ import sys
 import numpy as np
 import pytest
 from helpers import ROOT, environment
-from opcli.kernels.jit import helper, kernel
-from opcli.kernels.simd import load, store, store_over
 
-from opcli.host import buffers
-from opcli.kernels import functions
+import opcli
+from opcli.host import buffers, named_dtype
+from opcli.kernels import LANES
+from opcli.kernels.launch import HOST
+from opcli.kernels.primitives import exp_nonpositive, expm1_nonpositive, load, log, log1p, log1p_unit, store, store_over
 
 SPECIAL = [0, np.inf, np.nan]
 FUNCTIONS = {
@@ -23,29 +24,31 @@ FUNCTIONS = {
 }
 
 
+def apply_each(i, x, out):
+    """In the order of FUNCTIONS."""
+    values, c = load(x, 0, i * LANES), i * LANES
+    store(out, 0, c, log(values))
+    store(out, 1, c, log1p(values))
+    store(out, 2, c, log1p_unit(values))
+    store(out, 3, c, exp_nonpositive(values))
+    store(out, 4, c, expm1_nonpositive(values))
+
+
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_function(name, dtype):
-    import numba
-
-    function, (exact, domain), info = getattr(functions, name), FUNCTIONS[name], np.finfo(dtype)
-
-    @helper
-    def apply(x, out):
-        for c in range(0, x.shape[1], 16):
-            store(out, 0, c, function(load(x, 0, c)))
-
+    (exact, domain), info = FUNCTIONS[name], np.finfo(dtype)
     sizes = np.concatenate(
         [np.geomspace(float(info.smallest_subnormal), float(info.max) / 4, 3001), np.linspace(0, 3, 5000)]
     )
     x = np.array([domain(sizes)], dtype)
-    out = np.empty_like(x)
-    numba.njit(lambda x, out: apply(x, out))(x, out)
+    results = np.empty((len(FUNCTIONS), x.size), dtype)
+    HOST.run(apply_each, HOST.vectors(x.size), 0, x, results)
+    out = results[[list(FUNCTIONS).index(name)]]
     with np.errstate(all="ignore"):
         np.testing.assert_allclose(out, exact(x.astype(np.longdouble)).astype(dtype), 3 * info.eps, info.tiny)
 
 
-@kernel
 def number_rows(start, stop, out):
     for i in range(start, stop):
         for c in range(0, out.shape[1], 16):
@@ -55,18 +58,29 @@ def number_rows(start, stop, out):
 @pytest.mark.parametrize("width", [1, 5, 15, 16, 17, 40])
 def test_a_store_never_spills_into_another_threads_rows(width):
     out, rows = np.full((60, width), -1.0), np.arange(60)[:, None]
-    number_rows(3, 30, out)
+    HOST.run_between(number_rows, [3, 30], out)
     assert (out == np.where((rows >= 3) & (rows < 30), rows, -1)).all()
 
 
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_every_16_bit_pattern_is_read_exactly(dtype):
+    x = np.arange(2**16, dtype=np.uint16).view(named_dtype(dtype)).reshape(-1, 32)
+    out = opcli.run("sequence-pool", {"X": x, "X@LOD0": np.arange(len(x) + 1)}, pooltype="FIRST")["Out"]
+    with np.errstate(invalid="ignore"):
+        np.testing.assert_array_equal(out, x.astype(np.float32))
+
+
+@pytest.mark.parametrize("array", [np.ones((4, 6))[:, ::2], np.ones((2, 3), ">f8"), np.ones((2, 3)).view(np.matrix)])
+def test_a_kernel_never_misreads_an_array(array):
+    with pytest.raises(TypeError, match="plain arrays"):
+        HOST.run(number_rows, 1, 0, array)
+
+
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 processors")
-@pytest.mark.parametrize("cpu", ["haswell", "generic"])
-def test_narrower_registers(cpu):
-    if cpu == "haswell" and not np._core._multiarray_umath.__cpu_features__["AVX2"]:
-        pytest.skip("this machine has no AVX2")
-    chosen = "test_case and not file and float32 and None and (wide or narrow or three-labels or masked)"
-    command = [sys.executable, "-m", "pytest", "-q", "tests/test_conformance.py", "-k", chosen]
-    settings = environment(NUMBA_CPU_NAME=cpu, NUMBA_CPU_FEATURES="")
+def test_a_processor_without_wide_registers_or_float16():
+    chosen = "16_bit or (test_case and not file and float32 and (max-wide or sum-narrow or three-labels-f or masked-f))"
+    command = [sys.executable, "-m", "pytest", "-q", "tests/test_conformance.py", __file__, "-k", chosen]
+    settings = environment(NUMBA_CPU_NAME="generic", NUMBA_CPU_FEATURES="")
     done = subprocess.run(command, cwd=ROOT, env=settings, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-3000:]
 

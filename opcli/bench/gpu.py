@@ -18,7 +18,7 @@ PROBE, FLUSH = 1 << 30, 1 << 27  # bytes; an H100's L2 cache has 50 MB
 
 
 class GpuRig(Rig):
-    module = "cuda"
+    module, line = "cuda", 32
 
     def __init__(self) -> None:
         self.card = card = open_card()

@@ -152,14 +152,14 @@ class Contest:
         for (peer, way), timing in sorted(zip(ways, others, strict=True), key=lambda pair: -pair[1].seconds):
             row.peers[peer] = PeerRow(timing, timing.seconds / row.timing.seconds, way.name)
         if not rig.simulated:
-            row.bytes, spent = _least_traffic(bound, used), row.timing.seconds
+            row.bytes, spent = least_traffic(bound, used, rig.line), row.timing.seconds
             row.rows_per_second, row.gb_per_second = bound.job.rows / spent, sum(row.bytes.values()) / spent / 1e9
             row.kernel_seconds = rig.kernel_seconds(call)
             row.transfer_seconds = rig.transfer(problem.request(grad, self.device, threads), problem.inputs(grad))
         return row
 
 
-def _least_traffic(bound: Bound, used: Array | None) -> dict[str, int]:
+def least_traffic(bound: Bound, used: Array | None, line: int) -> dict[str, int]:
     """As a run reports it, less the rows that do not count and the rows of a table that are not used."""
     job, plan = bound.job._replace(table_rows=used), bound.job.plan
     written, live = traffic(bound._replace(job=job))["written"], job.rows
@@ -168,7 +168,7 @@ def _least_traffic(bound: Bound, used: Array | None) -> dict[str, int]:
     if plan.operator.loss or MASK.name in plan:
         masks = (counted(block) if plan.operator.loss else block[MASK.name] for block in blocks.of_indices(bound))
         live = sum(map(np.count_nonzero, masks))
-    return {"read": traffic(bound._replace(job=job), live / job.rows)["read"], "written": written}
+    return {"read": traffic(bound._replace(job=job), live / job.rows, line)["read"], "written": written}
 
 
 def _difference(name: str, ours: Array, theirs: Array, dtype: str) -> str:

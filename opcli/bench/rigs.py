@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from opcli.bench.machine import Bandwidth, cpu_bandwidth, wall
+from opcli.engine.report import CACHE_LINE
 from opcli.engine.request import Request
 from opcli.ops.case import Tensors
 
@@ -11,6 +12,8 @@ class Rig:
     """The CPU."""
 
     name, module, simulated = "cpu", "cpu", False
+    line = CACHE_LINE
+    """The least bytes that memory moves."""
     scale = 1
     """The large workloads have this many times their rows."""
 

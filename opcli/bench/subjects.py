@@ -26,7 +26,7 @@ class Subject(NamedTuple):
     sizes: dict[str, int]
 
 
-def _completed(problem: Problem) -> Problem:
+def completed(problem: Problem) -> Problem:
     """With every attribute's value, and a random gradient for the output."""
     bound, operator = problem.bound(False), problem.operator
     problem = replace(problem, attrs={a.name: bound.job.attrs[a.name] for a in operator.attributes if a.from_files})
@@ -64,7 +64,7 @@ def generated(
             problem = Problem(request.operator, tensors, {**attrs, **request.flags}, bool(request.compat))
             del tensors
             problem = problem.as_type(dtype or workload.dtype)
-            yield Subject(workload.name, _completed(problem), chosen)
+            yield Subject(workload.name, completed(problem), chosen)
 
 
 def from_file(request: Request, text: str | None) -> Subject:
@@ -72,4 +72,4 @@ def from_file(request: Request, text: str | None) -> Subject:
         bound = prepare_file(replace(request, grad=False), files.parse(text) if text else None, files).bound
         if bound.job.rows == 0:
             raise InputError(f"{text} has no rows, so there is nothing to time")
-        return Subject(text or "bound tensors", _completed(excerpt(bound, range(bound.job.rows))), {})
+        return Subject(text or "bound tensors", completed(excerpt(bound, range(bound.job.rows))), {})

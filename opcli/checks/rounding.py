@@ -28,7 +28,7 @@ from opcli.engine.stream import Stream
 from opcli.host import Array, DType, Shape, is_float
 from opcli.kernels import HUGE
 from opcli.ops.case import Tensors
-from opcli.ops.declare import Kind, Operator
+from opcli.ops.declare import Kind, Operator, Tensor
 from opcli.ops.job import Job
 from opcli.storage.files import Files
 from opcli.storage.sink import Sink
@@ -58,10 +58,10 @@ class Envelope(Source):
     """The tolerances of one result. It takes in the trials, and then reads as a tensor."""
 
     def __init__(
-        self, name: str, shape: Shape, rounding: "Rounding", cancels: bool, folder: Path | None = None
+        self, name: str, shape: Shape, rounding: "Rounding", declared: Tensor, folder: Path | None = None
     ) -> None:
         super().__init__(f"the tolerance of {name}", shape, np.dtype("f8"))
-        self._rounding, self._cancels, parts = rounding, cancels, (3, math.prod(shape))
+        self._rounding, self._declared, parts = rounding, declared, (3, math.prod(shape))
         if folder and 3 * self.nbytes > IN_MEMORY:
             with tempfile.TemporaryFile(dir=folder) as file:
                 self._parts: Any = np.memmap(file, "f8", "w+", shape=parts)
@@ -77,15 +77,17 @@ class Envelope(Source):
                 plain[:] = values
             elif kind == "moved":
                 np.hypot(spread, np.nan_to_num(values - plain, posinf=0, neginf=0), out=spread)
-            elif self._cancels:
+            elif self._declared.cancels:
                 np.maximum(unsaturated, np.abs(values), out=unsaturated, where=np.abs(values) < HUGE / 10)
 
     def read(self, start: int, stop: int, access: Access = PLAIN) -> Array:
         plain, spread, unsaturated = self._parts[:, start * self.width : stop * self.width]
-        return self._rounding.tolerance(plain, spread, unsaturated).reshape(stop - start, *self.shape[1:])
+        return self._rounding.tolerance(plain, spread, unsaturated + self._declared.is_log).reshape(
+            stop - start, *self.shape[1:]
+        )
 
     def merged(self, axes: int) -> Source:
-        flat = Envelope("", (0,), self._rounding, self._cancels)
+        flat = Envelope("", (0,), self._rounding, self._declared)
         Source.__init__(flat, self.label, (math.prod(self.shape[:axes]), *self.shape[axes:]), self.dtype)
         flat._parts = self._parts
         return flat
@@ -115,8 +117,8 @@ class Rounding:
         return allowed + np.finfo(self.computed).tiny
 
 
-def _cancels(operator: Operator, grad: bool, name: str) -> bool:
-    return all(tensor.cancels for tensor in operator.writes(grad) if tensor.name == name)
+def _declared(operator: Operator, grad: bool, name: str) -> Tensor:
+    return next(tensor for tensor in operator.writes(grad) if tensor.name == name)
 
 
 def tolerances(problem: Problem, grad: bool) -> Tensors:
@@ -130,7 +132,7 @@ def tolerances(problem: Problem, grad: bool) -> Tensors:
         for name, values in results.items():
             if is_float(values.dtype):
                 if name not in envelopes:
-                    envelopes[name] = Envelope(name, values.shape, rounding, _cancels(problem.operator, grad, name))
+                    envelopes[name] = Envelope(name, values.shape, rounding, _declared(problem.operator, grad, name))
                 envelopes[name].note(kind, 0, values)
         if not envelopes:
             break
@@ -170,6 +172,8 @@ def streamed_tolerances(prepared: Prepared, folder: Path) -> Mapping[str, Source
         trial = with_table_rows(in_memory.bind(request, inputs | lod, Files()).bound)
         for name, layout in layouts(trial).items():
             if is_float(layout.dtype) and name not in envelopes:
-                envelopes[name] = Envelope(name, layout.shape, rounding, _cancels(operator, request.grad, name), folder)
+                envelopes[name] = Envelope(
+                    name, layout.shape, rounding, _declared(operator, request.grad, name), folder
+                )
         Stream(trial, open_device("cpu", request.threads), folder).run(_Noting(layouts(trial), envelopes, kind))
     return envelopes

@@ -30,9 +30,10 @@ def of(problem: Problem, grad: bool) -> dict[str, Any]:
             "a sequence is empty": bool((lengths == 0).any()),
         }
         found["there are {} sequences"] = job.sequences
-    found["there are {} rows"] = job.rows
+    found |= {"there are {} rows": job.rows, "the batch is padded": job.plan.axes > 1}
     for name, slot in (job.plan.inputs | dict(job.plan.outputs)).items():
-        found[f"{name} has {{}} columns"] = slot.width
+        if not slot.tensor.optional:
+            found[f"{name} has {{}} columns"] = slot.width
         if slot.tensor.role in (Role.TABLE, Role.TILED):
             found[f"{name} has {{}} rows"] = slot.shape[0]
     for tensor in (tensor for tensor in operator.inputs if tensor.optional):
@@ -42,7 +43,7 @@ def of(problem: Problem, grad: bool) -> dict[str, Any]:
         }
     with np.errstate(all="ignore"):
         found["an input holds NaN or an infinity"] = not all(np.isfinite(value).all() for value in floats)
-    return found | {"the batch is padded": job.plan.axes > 1, "the LoD has several levels": job.plan.levels > 1}
+    return found | {"the LoD has several levels": job.plan.levels > 1}
 
 
 def _conditions(failed: Sequence[Traits], passed: Sequence[Traits]) -> Iterator[tuple[str, list[Traits]]]:

@@ -49,7 +49,7 @@ def layouts(bound: Bound) -> dict[str, Layout]:
     return outputs.layouts(bound.job, [level.sequences for level in bound.lod])
 
 
-def traffic(bound: Bound, live: float = 1) -> dict[str, int]:
+def traffic(bound: Bound, live: float = 1, line: int = CACHE_LINE) -> dict[str, int]:
     """The bytes that must be read and written. A picked entry costs a cache line, and a table's rows count once.
 
     `live` is the share of the data's rows that are no padding.
@@ -59,7 +59,7 @@ def traffic(bound: Bound, live: float = 1) -> dict[str, int]:
         slot, source = job.plan.inputs[name], bound.sources[name]
         rows: float = job.rows_held(source.rows) if slot.tensor.role is Role.TABLE else source.rows
         rows *= live if slot.tensor.role is Role.ROW and slot.tensor.kind is Kind.FLOAT else 1
-        read += int(rows * min(source.row_bytes, blocks.picks(job, slot) * CACHE_LINE))
+        read += int(rows * min(source.row_bytes, blocks.picks(job, slot) * line))
     fetched = sum(source.fetched() for source in bound.sources.values())
     written = sum(layout.nbytes for layout in layouts(bound).values())
     return {"read": read, "written": written} | ({"fetched": fetched} if fetched else {})

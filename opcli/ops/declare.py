@@ -70,6 +70,8 @@ class Tensor:
     """The table that it is the bias of, and beside which it must not be left behind."""
     cancels: bool = True
     """A port may compute a small value as the difference of large ones. If not, it must keep its digits."""
+    is_log: bool = False
+    """It holds the logarithm of a rounded number, so however small it is, it may be off by a rounding of 1."""
     counts: bool = False
     """Its values are counts, so uint16 cannot be bfloat16 in disguise."""
     masked: bool = False

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 from h5py import h5i, h5z
 
+from opcli.errors import InputError
 from opcli.host import Array, Shape, distinct, threads
 from opcli.kernels import native
 from opcli.kernels.primitives import Matrix
@@ -191,11 +192,14 @@ class Indexed(Decoding):
         return [window[offset - low : offset - low + size] for offset, size, _ in stored.tolist()]
 
     def _decoded(self, data: Any, skipped: int) -> Array | None:
+        stored = len(data)
         try:
             for position, code in reversed(list(enumerate(self.filters))):
                 data = data if skipped >> position & 1 else CODECS[code](data, self.chunk_bytes, self.dtype.itemsize)
         except Exception:  # h5py then either reads it or says what is wrong with it
             return None
+        if self.chunk_bytes not in (len(data), stored):  # HDF5 would fill the rest with whatever follows in memory
+            raise InputError(f"{self.label} is damaged: a chunk holds {len(data):,} bytes, not {self.chunk_bytes:,}")
         return np.frombuffer(data, np.uint8) if len(data) == self.chunk_bytes else None
 
     def decode(self, numbers: Array, access: Access) -> dict[int, Array]:

@@ -166,6 +166,12 @@ class Runner:
         ctypes.memmove(to, source, size)
         self._states(to, size)[:] = WRITTEN
 
+    def _download(self, to, source, size):
+        """Unwritten bytes arrive as NaN. A refused block has them, and nobody looks."""
+        self._require(source, size, UNWRITTEN)
+        self.memory[source - self.start :][:size][self._states(source, size) != WRITTEN] = 0xFF
+        ctypes.memmove(to, source, size)
+
     def cuMemcpyHtoDAsync(self, to, source, size, stream):
         self.counts["bytes uploaded"] += size
         held = source if source in self.pinned else ctypes.string_at(source, size)
@@ -173,12 +179,13 @@ class Runner:
 
     def cuMemcpyDtoHAsync(self, to, source, size, stream):
         self.counts["bytes downloaded"] += size
-        return self._queue(stream, lambda: (self._require(source, size, WRITTEN), ctypes.memmove(to, source, size)))
+        return self._queue(stream, lambda: self._download(to, source, size))
 
     def cuMemcpyDtoDAsync(self, to, source, size, stream):
         return self._queue(stream, lambda: (self._require(source, size, WRITTEN), self._write(to, source, size)))
 
     def cuMemsetD8Async(self, to, value, size, stream):
+        self.counts["bytes cleared"] += size
         return self._queue(stream, lambda: self._write(to, bytes([value]) * size, size))
 
     def cuStreamCreate(self, flags):

@@ -41,12 +41,12 @@ def scores(i: int, tree: Tree, paths: Paths, model: Model, z: Matrix) -> bool:
     team_barrier()
     for j in range(0, depth, 2):
         first, second = paths.slots[i, j], paths.slots[i, min(j + 1, depth - 1)]
-        if first < 0:
+        if first < 0 and second < 0:
             continue
         a = b = cast(0, z)
         for c in range(rank() * LANES, model.x.shape[1], team() * LANES):
             features = load(model.x, i, c)
-            a, b = fma(load(model.w, first, c), features, a), fma(load(model.w, max(second, 0), c), features, b)
+            a, b = fma(load(model.w, max(first, 0), c), features, a), fma(load(model.w, max(second, 0), c), features, b)
         one, other = team_sum(total(a)), team_sum(total(b))
         if rank() == 0:
             z[i, j] = one

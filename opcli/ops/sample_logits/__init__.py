@@ -91,7 +91,7 @@ hit marks a negative that is one of the row's labels.""",
     outputs=(
         SAMPLES,
         Tensor("Probabilities", "N NT+S", "Q of each sample"),
-        Tensor("SampledLogits", "N NT+S", "the corrected logits", masked=True),
+        Tensor("SampledLogits", "N NT+S", "the corrected logits", masked=True, is_log=True),
         Tensor("SampledLabels", "N NT", "the labels' columns in SampledLogits", Kind.INDEX),
         LOGITS_DIM,
         LABELS_DIM,

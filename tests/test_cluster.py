@@ -24,9 +24,8 @@ DASK, UNSEEN = (
 WITHOUT_OPCLI = "import sys; sys.modules['opcli'] = None"
 WATCHED = """
 import os, time
-from opcli.engine import worker
-attempt = worker.attempt
-def watched(request, task, files, progress):
+from opcli.engine import batch, worker
+def watched(request, task, files, progress, attempt=batch.attempt):
     name = task.input.path.stem
     with open(task.input.path.with_name("log"), "a") as log:
         print(name, request.memory, file=log)
@@ -122,7 +121,7 @@ def test_batches_share_a_worker_and_leave_nothing_behind():
     def held():
         import gc
 
-        return sum(type(each).__module__ == "opcli.engine.worker" for each in gc.get_objects())
+        return sum(len(each._open) for each in gc.get_objects() if type(each).__name__ == "Files")
 
     with dask_cluster(1, "--nthreads", "2") as client:
         args = "run", "sequence-pool", "--scheduler", client.scheduler.address

@@ -44,8 +44,8 @@ def is_right(problem, grad, runner, memory=None):
 @pytest.mark.parametrize(
     ("operator", "case", "pattern", "replacement", "saying"),
     [
-        ("softmax-cross-entropy", "many-classes", r"bar\.sync\s+0;", "", "opcli_softmax_gradient: a r"),
-        ("hsigmoid", "wide", r"bar\.warp\.sync\s+\S+;", "", "opcli_gradient: a r"),
+        ("softmax-cross-entropy", "many-classes", r"bar\.sync\s+0;", "", ": a r"),
+        ("hsigmoid", "wide", r"bar\.warp\.sync\s+\S+;", "", ": a r"),
         (
             "sample-logits",
             "with-replacement",

@@ -65,7 +65,8 @@ def _client(workers: int | None, address: str | None) -> Iterator[Any]:
         import distributed
     except ImportError as error:
         raise InputError("--workers and --scheduler need Dask: install opcli with the extra [cluster]") from error
-    logging.getLogger("distributed").setLevel(logging.CRITICAL)  # failures come back as reports
+    for logger in ("distributed", "distributed.client", "tornado.application"):  # failures come back as reports
+        logging.getLogger(logger).setLevel(logging.CRITICAL)
     with contextlib.ExitStack() as stack:
         if workers:
             stack.enter_context(on_interrupt(_kill_workers))

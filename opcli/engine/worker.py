@@ -48,4 +48,6 @@ class Worker:
         report = attempt(request, task, self.files, stop_if_cancelled)
         if task.input and not task.input.inside:
             self.files.seen.pop(str(task.input.path), None)
+        if state.state == "cancelled":  # Dask may hold on to a cancelled task's arguments
+            self.files.close()
         return pickle.dumps((report, self.files.seen))

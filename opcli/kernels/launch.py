@@ -13,8 +13,8 @@ from opcli.kernels.signature import Kernel
 if TYPE_CHECKING:
     from opcli.kernels.tables import RowSums
 
-LEAST_SHARED = 2 << 20  # bytes; below this, waking a thread costs more than it saves
-LEAST_TASK = 512 << 10  # bytes
+LEAST_SHARED = 4 << 20  # bytes; below this, waking a thread costs more than it saves
+LEAST_TASK = 1 << 20  # bytes
 MOST_TASK = 64 << 20  # bytes; Ctrl-C waits for a task
 
 

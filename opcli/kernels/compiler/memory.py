@@ -27,11 +27,23 @@ def _first_lanes(builder: Any, count: Any, lanes: int) -> Any:
     return builder.icmp_signed("<", numbers, broadcast(builder, builder.trunc(count, I32), lanes))
 
 
+def _load_in_words(builder: Any, pointer: Any, raw: Any) -> Any:
+    """PTX has no vector of eight, so 16 bytes of 16-bit numbers take one load only as four words."""
+    words = builder.load(builder.bitcast(pointer, ir.VectorType(I32, 4).as_pointer(pointer.type.addrspace)), align=16)
+    result = ir.Constant(raw, ir.Undefined)
+    for at in range(8):
+        half = builder.lshr(builder.extract_element(words, I32(at // 2)), I32(16 * (at % 2)))
+        result = builder.insert_element(result, builder.trunc(half, raw.element), I32(at))
+    return result
+
+
 def _emit_load(context: Any, builder: Any, signature: Any, args: Any) -> Any:
     """With a fourth argument, which fills the lanes past it, the load stops at the end of the row."""
     matrix, result = signature.args[0], signature.return_type
     pointer, left, align = _locate(builder, signature, args)
     raw = Vector(matrix.raw, matrix.lanes).llvm
+    if on_gpu(builder) and matrix.itemsize == 2 and matrix.lanes == 8:
+        return widen(context, builder, matrix, _load_in_words(builder, pointer, raw))
     if len(args) == 3 or on_gpu(builder):
         return widen(context, builder, matrix, builder.load(pointer, align=align))
     # A load that stays inside the array may pass the row's end. Masked loads are slow, and scalar for 16 bits.

@@ -41,7 +41,7 @@ class Forward(passes.Forward):
         elif width <= LANES:
             args += (rows.values.reshape(1, -1),)  # type: ignore[assignment]
         row_bytes, items = width * out.values.itemsize + 16, cut.slots + len(out.values)
-        if (cut.rows + items) * row_bytes < LEAST_SHARED:
+        if (cut.rows + items) * row_bytes < 2 * LEAST_SHARED:  # these loops are the quickest for their bytes
             return self.launcher.run(kernel, items, 0, *args, scratch=scratch)
         self.launcher.run_between(kernel, cuts_by_rows(self.launcher, cut, row_bytes), *args, scratch=scratch)
 

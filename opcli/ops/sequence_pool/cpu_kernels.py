@@ -1,8 +1,8 @@
 """The CPU loops of pooling that read or write every row.
 
-Sums read the rows in a straight line, which is what memory serves fastest, and add them in float64. The maximum has
-more to carry, so it takes a band of rows one vector of columns at a time, in registers, while a prefetch runs in a
-straight line ahead of it. The kernels go over the items of a `Cut`, and may overwrite the results of long sequences.
+Sums are kept in float64. A kernel takes a band of rows a few columns at a time, in registers, while a prefetch runs in
+a straight line ahead of it, which is what memory serves fastest. The kernels go over the items of a `Cut`, and may
+overwrite the results of long sequences.
 """
 
 import math
@@ -14,6 +14,7 @@ from opcli.kernels.primitives import (
     Matrix,
     Vector,
     cast,
+    fma,
     load,
     load_whole,
     prefetch,
@@ -31,8 +32,8 @@ from opcli.ops.sequence_pool.rows import BAD, Cut, Pooled, Rows, Rule, claim, di
 
 BAND = 2048  # entries
 AHEAD = 4096  # entries
-NEAR = 2048  # bytes; enough where the reads themselves run in a straight line
-LOOKUPS = 24  # rows of a table that are on their way at a time
+MOST_BAND = 32  # rows; a power of two, so that dividing by it, which keeps a float32 sum from overflowing, is exact
+LOOKUPS = 32  # rows of a table that are on their way at a time
 
 
 def _look_ahead(rows: Rows, r: int) -> None:
@@ -98,8 +99,11 @@ def add_narrow(
             for copy in range(1, packed):
                 total += load(sums, 0, copy * width)
         for r in range(begin, end):
-            _look_ahead(rows, r)
-            if not present(rows.ids):
+            if present(rows.ids):
+                later = source(rows, min(r + LOOKUPS, len(rows.ids) - 1))
+                prefetch(flat, 0, later * width)
+                prefetch(flat, 0, later * width + width - 1)
+            else:
                 prefetch(flat, 0, r * width + AHEAD)
             row = source(rows, r)
             if row >= 0:
@@ -110,41 +114,58 @@ def add_narrow(
     return -1
 
 
-def _fetch(rows: Rows, r: int, row: int, c: int) -> Vector:
-    if not present(rows.ids):
-        prefetch_vector(rows.values, row, c + max(NEAR // rows.values.itemsize, 4 * rows.values.shape[1]))
-    return _term(rows, r, load(rows.values, row, c))
+def _add_pair(rows: Rows, top: int, bottom: int, c: int, a: Vector, b: Vector, scale: float) -> tuple[Vector, Vector, bool]:
+    """Add two vectors of columns of these rows, times `scale`, in the type of `a` and `b`. And whether an id is bad."""
+    x, bad = rows.values, False
+    is_whole, step = c + 2 * LANES <= x.shape[1], min(x.shape[1] - c, 2 * LANES)
+    ahead = top * x.shape[1] + c * (bottom - top) + max(2 * AHEAD // x.itemsize, (bottom - top) * x.shape[1])
+    for r in range(top, bottom):
+        row = source(rows, r)
+        bad |= row == BAD
+        if present(rows.ids):
+            later = source(rows, min(r + LOOKUPS, len(rows.ids) - 1))
+            prefetch_vector(x, later, c)
+            prefetch_vector(x, later, c + min(LANES, step - 1))
+            prefetch(x, later, c + step - 1)
+        elif row >= 0:
+            prefetch_vector(x, 0, ahead + (r - top) * step)
+            if x.itemsize > 2:
+                prefetch_vector(x, 0, ahead + (r - top) * step + LANES)
+        if row >= 0:
+            weight = scale * rows.weights[r, 0] if present(rows.weights) else scale
+            if is_whole:
+                a, b = fma(load_whole(x, row, c), weight, a), fma(load_whole(x, row, c + LANES), weight, b)
+            else:
+                a = fma(load(x, row, c), weight, a)
+                b = fma(load(x, row, c + LANES), weight, b) if step > LANES else b
+    return a, b, bad
 
 
-def add(
-    start: int, stop: int, rows: Rows, cut: Cut, rule: Rule, out: Pooled, pieces: Pooled, owners: Matrix, sums: Matrix
-) -> int:
-    """Four rows go into each pass over `sums`, which has a vector to spare."""
-    width = out.values.shape[1]
+def add(start: int, stop: int, rows: Rows, cut: Cut, rule: Rule, out: Pooled, pieces: Pooled, owners: Matrix, sums: Matrix) -> int:
+    """`sums`, which has two vectors to spare, carries the totals from band to band."""
+    x, width = rows.values, out.values.shape[1]
+    band = min(max(4 * BAND // (width * x.itemsize), 4), MOST_BAND)
     for item in range(start, stop):
         s, begin, end = claim(cut, item, owners)
-        if s < 0:
-            continue
-        for c in range(0, width, LANES):
-            store_whole(sums, 0, c, 0)
-        for r in range(begin, end, 4):
-            for k in range(r, min(r + 4, end)):
-                _look_ahead(rows, k)
-            if r + 4 <= end:
-                r0, r1, r2, r3 = source(rows, r), source(rows, r + 1), source(rows, r + 2), source(rows, r + 3)
-                if r0 | r1 | r2 | r3 >= 0:
-                    for c in range(0, width, LANES):
-                        total = load_whole(sums, 0, c) + _fetch(rows, r, r0, c) + _fetch(rows, r + 1, r1, c)
-                        store_whole(sums, 0, c, total + _fetch(rows, r + 2, r2, c) + _fetch(rows, r + 3, r3, c))
-                    continue
-            for k in range(r, min(r + 4, end)):
-                row = source(rows, k)
-                if row == BAD:
+        for top in range(begin, max(end, begin + 1) if s >= 0 else begin, band):
+            bottom = min(top + band, end)
+            for c in range(0, width, 2 * LANES):
+                a = load_whole(sums, 0, c) if top > begin else cast(0, sums)
+                b = load_whole(sums, 0, c + LANES) if top > begin else cast(0, sums)
+                if x.itemsize == 2 and not present(rows.weights):  # float32 has bits to spare for a band of these
+                    low, high, bad = _add_pair(rows, top, bottom, c, cast(0, x), cast(0, x), 1 / MOST_BAND)
+                    a, b = fma(low, MOST_BAND, a), fma(high, MOST_BAND, b)
+                else:
+                    a, b, bad = _add_pair(rows, top, bottom, c, a, b, 1.0)
+                if bad:
                     return item
-                for c in range(0, width if row >= 0 else 0, LANES):
-                    store_whole(sums, 0, c, load_whole(sums, 0, c) + _fetch(rows, k, row, c))
-        for c in range(0, width, LANES):
-            _deliver(load_whole(sums, 0, c), item, c, cut, rule, out, pieces, stop)
+                if bottom < end:
+                    store_whole(sums, 0, c, a)
+                    store_whole(sums, 0, c + LANES, b)
+                    continue
+                _deliver(a, item, c, cut, rule, out, pieces, stop)
+                if c + LANES < width:
+                    _deliver(b, item, c + LANES, cut, rule, out, pieces, stop)
     return -1
 
 

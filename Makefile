@@ -1,5 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
+FIGURES ?= out/gpu-check
 BIN := $(VENV)/bin
 
 .PHONY: demo test lint gpu-check clean
@@ -20,9 +21,7 @@ lint: $(VENV)/.installed-test
 
 # Installs nothing, so that it runs on a GPU machine with no network. docs/gpu.md lists what $(PYTHON) needs.
 gpu-check:
-	$(PYTHON) -m opcli run shard-index sample_data/word-ids.npz --device gpu --no-output --quiet
-	$(PYTHON) -m pytest -q tests/gpu/test_kernels.py
-	$(PYTHON) -m opcli bench --device gpu --against torch
+	$(PYTHON) tests/gpu_check.py $(FIGURES)
 
 clean:
 	rm -rf $(VENV) .servers out build dist *.egg-info
@@ -32,8 +31,10 @@ $(BIN)/python:
 
 $(VENV)/.installed: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable .
+	$(BIN)/python -m compileall -q opcli
 	touch $@
 
 $(VENV)/.installed-test: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable '.[test]'
+	$(BIN)/python -m compileall -q opcli
 	touch $@ $(VENV)/.installed

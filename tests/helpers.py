@@ -165,7 +165,7 @@ def recorded_runs():
             for source in sorted({"paddle", "exact", "library"} & set(file)):
                 for direction in file[source]:
                     flags = ["--grad"] * (direction == "grad") + ["--compat", "paddle"] * (
-                        source == "paddle" and "exact" in file
+                        source == "paddle" and ("exact" in file or "needs_compat" in file.attrs)
                     )
                     group = f"{source}/{direction}"
                     yield pytest.param(path, [file.attrs["operator"], path, *flags], group, id=f"{path.stem}:{group}")

@@ -1,4 +1,8 @@
-"""Each page's examples run, in order, and print what the page shows. `...` stands for any text; `sh` is not run."""
+"""Each page's examples run, in order, and print what the page shows. `...` stands for any text.
+
+A block whose first line is a comment that names a file is saved under that name. `sh` blocks install opcli or need a
+card or a store, and are not run here.
+"""
 
 import doctest
 import os
@@ -6,6 +10,8 @@ import re
 import shlex
 import shutil
 import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 from helpers import COMMAND, ROOT, SAMPLES, environment
@@ -19,22 +25,27 @@ FLAGS = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
 def run_session(text):
     for entry in re.split(r"^\$ ", text.replace("\\\n", ""), flags=re.M)[1:]:
         command, _, shown = entry.partition("\n")
-        script = f'opcli() {{ {shlex.join(COMMAND)} "$@"; }}; {command}'
+        path = shlex.quote(os.path.dirname(sys.executable))
+        script = f'PATH={path}:$PATH; opcli() {{ {shlex.join(COMMAND)} "$@"; }}; {command}'
         done = subprocess.run(["sh", "-c", script], env=environment(COLUMNS=120), capture_output=True, text=True)
         assert done.returncode == int(command.partition("# exits with ")[2] or 0), command + done.stdout + done.stderr
         assert doctest.OutputChecker().check_output(shown or "...", done.stdout, FLAGS), f"{command}\n{done.stdout}"
 
 
 def blocks(page):
-    return re.findall(r"^```(python|pycon|console)\n(.*?)^```", page.read_text(), re.M | re.S)
+    return re.findall(r"^```(python|pycon|console|c)\n(.*?)^```", page.read_text(), re.M | re.S)
 
 
 @pytest.mark.parametrize("page", list(filter(blocks, PAGES)), ids=lambda page: page.name)
 def test_examples(page, here):
+    if "import torch" in page.read_text() and not os.environ.get("CI"):
+        pytest.importorskip("torch")
     shutil.copytree(SAMPLES, "sample_data")
     names = {}
     for kind, text in blocks(page):
-        if kind == "python":
+        if named := re.match(r"(?:#|//) (\w+\.(?:py|c))\n", text):
+            Path(named[1]).write_text(text)
+        elif kind == "python":
             exec(text, names)
         elif kind == "pycon":
             examples = doctest.DocTestParser().get_doctest(text, names, page.name, str(page), 0)

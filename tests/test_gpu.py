@@ -80,6 +80,21 @@ def test_refusals(operator, refusal):
         assert refusal.words in str(caught.value)
 
 
+@pytest.mark.parametrize(
+    "operator", [op for op in operators_on("cuda") if op.pools], ids=lambda operator: operator.name
+)
+@pytest.mark.parametrize("offsets", [[0, 5, 4, 0, 3, 3, 12], [3, 3, 3, 3, 3, 3, 3], [0, -9, 2**40, 2, 3, 4, 99]])
+def test_bad_offsets_on_the_card_under_a_kept_plan(operator, offsets):
+    """The kernels then run before the host has heard of them, and must stay inside their arrays."""
+    problem = Conformance(operator, cases_of(operator)[0], "float32").problem()
+    name = f"{operator.inputs[0].name}@LOD0"
+    bad = np.resize(offsets, len(problem.tensors[name]))
+    for grad in (False, True):
+        call(problem, grad, on_card(problem.inputs(grad)))
+        with pytest.raises(opcli.InputError, match="LoD"):
+            call(problem, grad, on_card(problem.inputs(grad) | {name: bad}))
+
+
 @pytest.mark.parametrize(("path", "command", "group"), list(recorded_runs()))
 def test_recorded_results(here, path, command, group):
     assert_recorded(run(*command, "--device", "gpu"), path, group)

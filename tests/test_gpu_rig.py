@@ -1,12 +1,15 @@
 """The PTX runner catches planted faults; and what it counts stays within the targets."""
 
+import json
 import os
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
+from gpu_check import missed_aims
 from helpers import POOL, POOLED, ROOT, assert_close, environment, finish, load, save, spawn
 from ptx import counts
 from ptx.driver import ORDERS, DeviceError, Runner, installed
@@ -124,7 +127,10 @@ def test_the_counts_are_as_published(operator, workload):
 
 
 def test_a_second_process_compiles_nothing(here):
-    script = "import sys, opcli, helpers, ptx.driver as d\nwith d.installed(d.Runner()): opcli.run('sequence-pool', helpers.POOL, device='gpu')\nprint('opcli.kernels.compiler.gpu' in sys.modules)"
+    script = """
+import sys, opcli, helpers, ptx.driver as d
+with d.installed(d.Runner()): opcli.run('sequence-pool', helpers.POOL, device='gpu')
+print('opcli.kernels.compiler.gpu' in sys.modules)"""
     settings = environment(PYTHONPATH=f"{ROOT}:{ROOT / 'tests'}", NUMBA_CACHE_DIR=here)
     assert [subprocess.check_output([sys.executable, "-c", script], env=settings, text=True) for _ in range(2)] == [
         "True\n",
@@ -161,3 +167,12 @@ def test_without_a_gpu_the_run_is_refused(here):
     hidden = {"CUDA_VISIBLE_DEVICES": "", "NUMBA_ENABLE_CUDASIM": 0}
     ran = finish(spawn("run", "sequence-pool", save("in.h5", POOL), "--device", "gpu", env=hidden), status=2)
     assert "no usable GPU" in ran.err and os.listdir() == ["in.h5"]
+
+
+def test_gpu_check_rehearsed_on_the_runner(here):
+    subprocess.run([sys.executable, ROOT / "tests" / "gpu_check.py", "figures", "--rehearse"], capture_output=True)
+    figures = json.loads(Path("figures/figures.json").read_text())
+    assert figures["failed"] == [] and "PTX runner" in figures["device"] and figures["rows"][0]["kernel_seconds"] > 0
+    row = figures["rows"][0] | {"workload": "skewed", "bandwidth_share": 0.8, "peers": {"torch": {"speedup": 3.1}}}
+    assert not list(missed_aims([row]))
+    assert len(list(missed_aims([row | {"bandwidth_share": 0.6, "peers": {"torch": {"speedup": 2.9}}}]))) == 2

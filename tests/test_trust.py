@@ -196,7 +196,10 @@ cli.main()"""
 
 
 def test_a_signal_ends_a_library_that_never_returns():
-    script = "from opcli.cli import signals; import ctypes; signals.install(); print(flush=True)\nlibc = ctypes.PyDLL(None); lock = ctypes.c_int(0); libc.pthread_spin_init(ctypes.byref(lock), 0)\nfor _ in range(2): libc.pthread_spin_lock(ctypes.byref(lock))"
+    script = """
+from opcli.cli import signals; import ctypes; signals.install(); print(flush=True)
+libc = ctypes.PyDLL(None); lock = ctypes.c_int(0); libc.pthread_spin_init(ctypes.byref(lock), 0)
+for _ in range(2): libc.pthread_spin_lock(ctypes.byref(lock))"""
     process = subprocess.Popen(
         [sys.executable, "-c", script], env=environment(), stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
     )

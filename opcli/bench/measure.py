@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -130,9 +131,14 @@ class Contest:
         dtype = plan.inputs[next((t.name for t in operator.inputs if t.grad), operator.inputs[0].name)].dtype.name
         row = Row(operator.name, subject.name, "grad" if grad else "forward", subject.sizes, dtype, threads, settings)
         compat = "paddle" if problem.compat else None
-        run = partial(
-            opcli.run, operator.name, grad=grad, device=self.device, threads=threads, compat=compat, **settings
-        )
+        options: dict[str, Any] = {
+            "grad": grad,
+            "device": self.device,
+            "threads": threads,
+            "compat": compat,
+            **settings,
+        }
+        run = partial(opcli.run, operator.name, **options)
         with Clock() as clock:
             row.problem = verify.check(problem, grad, lambda changed: run(tensors | rig.place(changed)))
             results, call = run(tensors), partial(run, tensors)
@@ -147,7 +153,7 @@ class Contest:
         del results
         call()
         row.timing, *others = in_turns(
-            [partial(rig.time, each) for each in (call, *(way.call for _, way in ways))], self.seconds
+            [partial(rig.time, each) for each in [call, *(way.call for _, way in ways)]], self.seconds
         )
         for (peer, way), timing in sorted(zip(ways, others, strict=True), key=lambda pair: -pair[1].seconds):
             row.peers[peer] = PeerRow(timing, timing.seconds / row.timing.seconds, way.name)

@@ -35,7 +35,8 @@ def with_numpy(problem: Problem, grad: bool, threads: int) -> Iterator[Way]:
 
     make = getattr(problem.operator.module("bench"), "with_numpy", None)
     is_half = any(value.dtype.itemsize == 2 for value in problem.tensors.values())  # NumPy has no arithmetic for it
-    peer, blas = make and not is_half and make(problem.tensors, problem.attrs), ThreadpoolController()
+    peer: Any = make(problem.tensors, problem.attrs) if make and not is_half else None
+    blas = ThreadpoolController()
 
     def call() -> list[Array]:
         with blas.limit(limits=threads), np.errstate(all="ignore"):

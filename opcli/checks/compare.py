@@ -57,8 +57,8 @@ def _compare_lod(name: str, wanted: list[Offsets], lods: walk.Lods, member: str)
         problem = f"the LoD has {len(given)} levels, and {len(wanted)} are expected" if given else "it is missing"
         return [Verdict(level_name(name, 0), (wanted[0].sequences + 1,), problem)]
     return [
-        compare_tensors(level_name(name, at), *map(_AsOffsets, pair))
-        for at, pair in enumerate(zip(given, wanted, strict=True))
+        compare_tensors(level_name(name, at), _AsOffsets(ours), _AsOffsets(theirs))
+        for at, (ours, theirs) in enumerate(zip(given, wanted, strict=True))
     ]
 
 

@@ -98,7 +98,7 @@ def suite(operator: Operator, compat: bool = False, dtypes: Sequence[str] = ()) 
 
 def answers(problem: Problem, grads: Sequence[bool]) -> Tensors:
     """The expected results and their tolerances, under their paths in a case's file."""
-    found = {}
+    found: Tensors = {}
     for grad in grads:
         for group, tensors in ((EXPECTED, reference(problem, grad)), (TOLERANCE, tolerances(problem, grad))):
             found |= {f"{group}/{DIRECTIONS[grad]}/{name}": value for name, value in tensors.items()}

@@ -68,7 +68,7 @@ class Slopes(NamedTuple):
 
 
 class Check:
-    """`tensors` are float64, have one leading axis and at most one level of LoD, and are ours to change. Each step is undone."""
+    """`tensors` are float64, with one leading axis and at most one level of LoD. A step changes them for a while."""
 
     def __init__(self, operator: Operator, tensors: Tensors, evaluate: Evaluate, settings: Settings) -> None:
         self.operator, self.tensors, self.evaluate, self.settings = operator, tensors, evaluate, settings

@@ -75,7 +75,7 @@ def _rows_to_check(bound: Bound, seed: int) -> range:
         for block in blocks.of_indices(bound):
             live = np.flatnonzero(counted(block) if job.plan.operator.loss else block[MASK.name]) + block.rows.start
             if len(live):
-                chosen = int(live[min(np.searchsorted(live, start), len(live) - 1)])
+                chosen = int(live[min(int(np.searchsorted(live, start)), len(live) - 1)])
                 if chosen >= start or block.rows.stop == job.rows:
                     start = min(chosen, job.rows - count)
                     break

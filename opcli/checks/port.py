@@ -22,7 +22,7 @@ for group in groups:
         os.killpg(group, signal.SIGKILL)
 shutil.rmtree(sys.argv[1], ignore_errors=True)
 """
-"""It is told of each process group as it starts and as it ends. Its pipe closes however opcli ends, SIGKILL included."""
+"""It hears of each process group at its start and its end. Its pipe closes however opcli ends, SIGKILL included."""
 
 
 class Failed(Exception):

@@ -126,7 +126,8 @@ def _measure(actual: Array, expected: Array, rtol: float, coarser: DType | None)
 
 class _Comparison:
     def __init__(self, verdict: Verdict, actual: Source, expected: Source, tolerance: Tolerance) -> None:
-        self.verdict, self.sources, self.magnitudes = verdict, (actual, expected), None
+        self.verdict, self.sources = verdict, (actual, expected)
+        self.magnitudes: Magnitudes | None = None
         floats = [source.dtype for source in self.sources if is_float(source.dtype)]
         self.coarser = min(floats, key=lambda dtype: FORMATS[dtype.name]) if is_float(expected.dtype) else None
         self.each = tolerance.each if tolerance.rtol is tolerance.atol is None and self.coarser else None
@@ -215,7 +216,7 @@ def compare_tensors(
         _Comparison(verdict, actual, expected, tolerance),
         (actual.transposed(), expected.transposed()),
     )
-    windows = Windows(*flipped) if flipped[0] and flipped[1] else Windows(actual, expected)
+    windows = Windows(flipped[0], flipped[1]) if flipped[0] and flipped[1] else Windows(actual, expected)
     needs = comparison.screen(windows)
     if wanted := [number for number, needed in enumerate(needs) if needed > verdict.atol]:
         close = Windows(actual, expected, *filter(None, [comparison.each]))

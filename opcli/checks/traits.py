@@ -31,7 +31,7 @@ def of(problem: Problem, grad: bool) -> dict[str, Any]:
         }
         found["there are {} sequences"] = job.sequences
     found |= {"there are {} rows": job.rows, "the batch is padded": job.plan.axes > 1}
-    for name, slot in (job.plan.inputs | dict(job.plan.outputs)).items():
+    for name, slot in {**job.plan.inputs, **job.plan.outputs}.items():
         if not slot.tensor.optional:
             found[f"{name} has {{}} columns"] = slot.width
         if slot.tensor.role in (Role.TABLE, Role.TILED):

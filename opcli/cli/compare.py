@@ -30,7 +30,7 @@ def show_verdicts(verdicts: list["Verdict"]) -> None:
         say()
         say(text(f"{v.name}:", "bold"), v.problem or f"{v.mismatches:,} of {v.entries:,} entries differ")
         times = ["" if math.isinf(worst.excess) else f"{worst.excess:.3g}" for worst in v.worst]
-        rows = [[w.position, str(w.actual), str(w.expected), x] for w, x in zip(v.worst, times, strict=True)]
+        rows = [[str(w.position), str(w.actual), str(w.expected), x] for w, x in zip(v.worst, times, strict=True)]
         show(["Position", ">Actual", ">Expected", ">× tolerance"], rows)
         histogram("Error ÷ tolerance", {name: count for name, count in v.histogram.items() if count})
 

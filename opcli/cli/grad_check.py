@@ -22,7 +22,7 @@ def _show_outcome(outcome: "Outcome") -> None:
         rows.append([result.tensor, verdict_word(result.passed), f"{result.checked:,}", f"{result.skipped:,}"])
         if result.kernel is not None and result.numeric is not None:
             error = abs(result.kernel - result.numeric)
-            rows[-1] += [f"{error:.1e}", result.position, f"{result.kernel:.6g}", f"{result.numeric:.6g}"]
+            rows[-1] += [f"{error:.1e}", str(result.position), f"{result.kernel:.6g}", f"{result.numeric:.6g}"]
     show(["Input", "", ">Checked", ">Skipped", ">Error", "Worst at", ">Kernel", ">Numeric"], rows)
     for result in outcome.inputs:
         if not result.checked and not (result.passed and any(other.checked for other in outcome.inputs)):

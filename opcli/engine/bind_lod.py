@@ -1,5 +1,6 @@
 """Finds the LoD of a bound tensor."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from opcli.engine.bind import Binding
@@ -33,7 +34,7 @@ def _in(binding: Binding, container: Container, owner: str, bare: bool, name: st
     return found
 
 
-def find_lod(binding: Binding, name: str, own: list[Source]) -> list[Found]:
+def find_lod(binding: Binding, name: str, own: Sequence[Source]) -> list[Found]:
     """The levels, outermost first. What is named after the dataset itself comes before what fits its role."""
     member = binding.members[name]
     levels = {
@@ -52,7 +53,8 @@ def find_lod(binding: Binding, name: str, own: list[Source]) -> list[Found]:
                 if rival.name != level_name(member.name, level.number):
                     raise InputError(
                         f"{rival.source.label} and {own[0].label} each give the offsets of {name}. "
-                        f"Choose with --input {level_name(name, level.number)}={rival.name}, or with --ignore {rival.name}"
+                        f"Choose with --input {level_name(name, level.number)}={rival.name}, or "
+                        f"with --ignore {rival.name}"
                     )
         if not beside:
             offers = {container: _in(binding, container, name, True, name) for container in binding.containers}

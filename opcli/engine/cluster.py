@@ -188,5 +188,5 @@ def run_on_cluster(
                 failure = f"the Dask scheduler was lost, or failed ({type(error).__name__})"
             stopped = f"{failure}. With --resume, the same command goes on from here"
             report = done.get(number) or Report(request.name, request.grad, None, status="refused", error=stopped)
-            report.input, report.output = task.input and str(task.input), report.output and str(task.output)  # type: ignore[assignment]
+            report.input, report.output = task.input and str(task.input), report.output and str(task.output)
             yield report

@@ -90,7 +90,7 @@ class Direct:
             expected.append(
                 Expected(members[name].name, name, slot.tensor.role, slot.dtype, source.shape[len(front) :], slot.width)
             )
-        # An attribute that is given among the tensors is not part of the key, and a length that a mask overrules has a shape.
+        # A kept plan would not notice a change in an attribute that is given among the tensors.
         if {member.name for member in members.values()} | set(prepared.unused_tensors) != set(tensors):
             return None
         return Direct(prepared, expected, [members[name].name for name in levels], unused)
@@ -105,11 +105,11 @@ class Direct:
             except MemoryError:
                 return None
 
-    def _block(self, tensors: Mapping[str, Any], kind: type, sequences: int | None) -> tuple[Block, Shape] | None:
+    def _block(self, tensors: Mapping[str, Any], kind: Any, sequences: int | None) -> tuple[Block, Shape] | None:
         """The arrays as matrices, and the leading axes; or None if one is not as planned."""
         block, axes, lead, rows = Block(), self.plan.axes, None, 0
         for key, name, role, dtype, tail, width in self.expected:
-            array = tensors[key]
+            array: Any = tensors[key]
             if (
                 type(array) is not kind
                 or array.dtype != dtype
@@ -166,12 +166,12 @@ class Direct:
             for name, key in self.inherited:
                 launcher.write(results.setdefault(name, launcher.empty(tensors[key].shape, INT64)), tensors[key])
         except Fault:
-            results = None  # type: ignore[assignment]
+            results = None
         finally:
             try:
                 launcher.wait()
             except Fault:
-                results = None  # type: ignore[assignment]
+                results = None
         return results
 
     def _compute(self, job: Job, block: Block, launcher: Launcher) -> dict[str, Any]:

@@ -134,7 +134,7 @@ def evaluate(
 
 def run(request: Request, tensors: Mapping[str, Any]) -> dict[str, Any]:
     """For the checks and the benchmark, which know that some of their tensors are not used."""
-    options = (
+    options: tuple[Any, ...] = (
         request.grad,
         request.grad_ones,
         request.device,

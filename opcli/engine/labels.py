@@ -37,7 +37,8 @@ def _refuse_one_hot(job: Job, blocks: Iterator[Block]) -> None:
         ones += int(np.count_nonzero(each_row))
     if ones >= (1 if is_full else 3):
         raise InputError(
-            f"{slot.label} has the shape {list(job.shape(slot))} and looks one-hot, but it would be read as {slot.width} "
+            f"{slot.label} has the shape {list(job.shape(slot))} and looks one-hot, but it would "
+            f"be read as {slot.width} "
             "classes for each row. Save its argmax" + ", or give --soft-label" * (SOFT_LABEL.name in job.attrs)
         )
 

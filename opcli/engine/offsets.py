@@ -98,7 +98,8 @@ class Offsets(Level):
                 break
         self.source.verify()
         if not problem and last != self.total:
-            problem = f" {'adds up to' if is_lengths else 'ends at'} {last}, but the LoD must cover all {self.total} {counted}"
+            reach = "adds up to" if is_lengths else "ends at"
+            problem = f" {reach} {last}, but the LoD must cover all {self.total} {counted}"
         if problem:
             raise InputError(f"{self.label}{problem}{self._hint(owner)}")
 

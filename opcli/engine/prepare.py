@@ -120,7 +120,8 @@ def _lod(binding: Binding, sources: dict[str, Source], attrs: Mapping[str, Any])
         ):
             way_out = f"--ignore {first.member.name if first.member else level_name(data.name, 0)}"
             raise InputError(
-                f"{first.source.label} cuts rows into sequences, but {data.name} has the shape {list(sources[data.name].shape)} "
+                f"{first.source.label} cuts rows into sequences, but {data.name} has the shape "
+                f"{list(sources[data.name].shape)} "
                 f"of a padded batch. Give its padding as a {MASK.name} [B, T], and {way_out}"
             )
         return [], axes  # the mask says the same, and more

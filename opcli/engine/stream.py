@@ -8,6 +8,7 @@ from contextlib import ExitStack
 from functools import partial
 from itertools import islice
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 
@@ -31,6 +32,7 @@ from opcli.storage.sink import RawSink, Sink
 from opcli.storage.source import ArraySource, Source
 from opcli.storage.versions import Version
 
+T = TypeVar("T")
 Progress = Callable[[float], None]
 
 
@@ -103,10 +105,11 @@ class Stream:
             kernels = outputs.open_pass(job, step, device.launcher)
         started: deque[Callable[[], None]] = deque()
         with ExitStack() as stack:  # neither errand may outlive the files that it uses
-            stack.callback(lambda: (self._reading.settle(), self._writing.settle()))
+            stack.callback(lambda: self._writing.settle())
+            stack.callback(lambda: self._reading.settle())
             for block in self._ahead(step, sink):
                 block.update(held)
-                loose = {}
+                loose: dict[str, Role] = {}
                 for name, slot in sliced.items():
                     span = block.span(slot.tensor.role)
                     block[name] = sink.view(name, span.start, span.stop) if name in sink.layouts else None
@@ -136,9 +139,7 @@ class Stream:
             for name in step.reads:
                 self.bound.sources[name].verify()
 
-    def _guarded(
-        self, step: Step, block: Block, call: Callable[[], Callable[[], None] | None]
-    ) -> Callable[[], None] | None:
+    def _guarded(self, step: Step, block: Block, call: Callable[[], T]) -> T:
         try:
             with phase("kernel"):
                 return call()

@@ -10,7 +10,7 @@ from opcli.engine import attributes
 from opcli.engine.bind import Binding
 from opcli.engine.names import Member, answering, meaning_of
 from opcli.errors import InputError
-from opcli.ops.declare import Attribute, Role, Tensor
+from opcli.ops.declare import Attribute, Operator, Role, Tensor
 from opcli.storage.output import record_of
 from opcli.storage.source import Container
 from opcli.storage.spelling import normal
@@ -18,7 +18,7 @@ from opcli.storage.versions import Version
 
 AXIS = Attribute("axis", int, -1, "")
 # What other libraries take and no operator here does. The operators' own `decisive` declarations join these.
-FOREIGN = (
+FOREIGN: tuple[Tensor | Attribute, ...] = (
     AXIS,
     Attribute("label_smoothing", float, 0.0, ""),
     Attribute("use_softmax", bool, True, ""),
@@ -37,10 +37,14 @@ BIAS = re.compile(r"(|.*[._/])(?:b|bias|biases|b_?\d+|bias_?\d+)(?::0)?(?:\.npy)
 WEIGHT = re.compile(r"(|.*[._/])(?:w|weight|weights|kernel|gamma|scale|w_?\d+)(?::0)?(?:\.npy)?", re.IGNORECASE)
 
 
+def _declared(operator: Operator) -> list[Tensor | Attribute]:
+    return [*operator.inputs, *operator.attributes]
+
+
 @cache
 def _decisive() -> dict[str, Tensor | Attribute]:
     """By each normal name."""
-    declared = [each for op in ops.operators() for each in (*op.inputs, *op.attributes) if each.decisive]
+    declared = [each for op in ops.operators() for each in _declared(op) if each.decisive]
     return {normal(name): each for each in (*declared, *FOREIGN) for name in (each.name, *getattr(each, "also", ()))}
 
 
@@ -60,11 +64,7 @@ def _is_ignored(binding: Binding, name: str) -> bool:
 
 def _check_names(binding: Binding, used: set[Member], data_axes: int) -> None:
     operator = binding.request.operator
-    honoured = {
-        normal(name)
-        for each in (*operator.inputs, *operator.attributes)
-        for name in (each.name, *getattr(each, "also", ()))
-    }
+    honoured = {normal(name) for each in _declared(operator) for name in (each.name, *getattr(each, "also", ()))}
     # A tensor that is bound from a dump may have its mask beside it.
     data = binding.members.get(operator.inputs[0].name)
     dump = [data.container] if data and data.container not in binding.containers else []
@@ -98,7 +98,8 @@ def _check_names(binding: Binding, used: set[Member], data_axes: int) -> None:
             if normal(name) in honoured:
                 problem = f"it would be left behind. Supply it with --with {container.label}"
             raise InputError(
-                f"{container.label_of(name)} would change the result, and {problem}. To run without it, give --ignore {name}"
+                f"{container.label_of(name)} would change the result, and {problem}. To run "
+                f"without it, give --ignore {name}"
             )
 
 

@@ -187,7 +187,7 @@ def run_softmax(
     peeled: bool = False,
     also: tuple[Any, ...] = (),
 ) -> None:
-    """Run a kernel that goes through the rows of `arrays`, and reads vectors of `also`. A wide row gets a large team."""
+    """Run a kernel that goes through the rows of `arrays`, and reads some of `also`. A wide row gets a large team."""
     x, lanes = arrays[0], launcher.lanes_for(*arrays, *also, peeled=peeled and arrays[0].shape[1] >= 256)
     size = launcher.team_for(x.shape[1] // (4 * lanes))
     size = max(size, launcher.team_for(x.shape[1] // (32 * lanes), 1024 if len(arrays) > 1 else 256))

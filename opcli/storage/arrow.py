@@ -63,7 +63,8 @@ def _flatten(array: Any, label: str, first: int) -> tuple[list[Array], Array]:
         is_ragged = isinstance(array, pa.ListArray | pa.LargeListArray)
         if array.null_count and not is_ragged:
             raise InputError(
-                f"{label} holds a null value, in one of the table's rows {first} to {first + rows - 1}. Fill it, or drop the row"
+                f"{label} holds a null value, in one of the table's rows {first} to "
+                f"{first + rows - 1}. Fill it, or drop the row"
             )
         if is_ragged and array.null_count:  # a null list is an empty sequence
             lengths.append(array.value_lengths().fill_null(0).to_numpy())

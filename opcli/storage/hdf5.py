@@ -59,7 +59,7 @@ class Group(Container):
         self._data, self.parent, self._reader = data, parent, reader
         self._children: dict[str, Group] = {}
         self._is_group: dict[str, bool] = {}
-        self._linked = parent._linked.copy() if parent else set()
+        self._linked: set[Any] = parent._linked.copy() if parent else set()
         """The files that the links on the way to it pass through."""
 
     @cached_property

@@ -117,7 +117,7 @@ def _is_short(dataset: Any, mapping: Any, part: Any) -> bool:
         ]
         ends[source[0]] = -1
     else:
-        ends = (mapping.src_space.get_select_bounds() or ((), ()))[1]
+        ends = list((mapping.src_space.get_select_bounds() or ((), ()))[1])
     is_behind = bool(virtual and source and _selected(source, part.shape) < _selected(virtual, dataset.shape))
     return is_behind or any(size <= end for size, end in zip(part.shape, ends, strict=False))
 
@@ -155,7 +155,8 @@ def _names(dataset: Any, mapping: Any, label: str) -> Iterator[tuple[str, str]]:
         if (file := _find(name, dataset, "HDF5_VDS_PREFIX")) and (in_files or _holds(file, path)):
             lost = ":".join(spelt(pattern, count) for pattern in patterns)
             raise InputError(
-                f"{label} is a virtual dataset, and its source {lost} is missing or cannot be opened, so HDF5 would end it there"
+                f"{label} is a virtual dataset, and its source {lost} is missing or cannot be "
+                "opened, so HDF5 would end it there"
             )
 
 

@@ -71,7 +71,8 @@ class Scratch(LocalBytes):
             write_at(self.fd, offset, data)
         except OSError as error:
             raise InputError(
-                f"{self._label} cannot be unpacked into {tempfile.gettempdir()}: {error.strerror}. Set TMPDIR to a folder with room"
+                f"{self._label} cannot be unpacked into {tempfile.gettempdir()}: "
+                f"{error.strerror}. Set TMPDIR to a folder with room"
             ) from error
         self.size = max(self.size, offset + len(data))
 

@@ -19,6 +19,7 @@ import numpy as np
 
 from opcli.errors import InputError
 from opcli.host import Array
+from opcli.storage.versions import Version
 
 T = TypeVar("T")
 TRIES, FIRST_PAUSE = 4, 0.2  # seconds, doubled each time
@@ -56,11 +57,8 @@ def redacted(url: str) -> str:
 def _seconds(retry_after: str | None) -> float:
     """That header is a number of seconds or a date."""
     with contextlib.suppress(ValueError, TypeError):
-        return (
-            float(retry_after)
-            if str(retry_after).isdigit()
-            else parsedate_to_datetime(retry_after).timestamp() - time.time()
-        )  # type: ignore[arg-type]
+        text = retry_after or ""
+        return float(text) if text.isdigit() else parsedate_to_datetime(text).timestamp() - time.time()
     return 0
 
 
@@ -204,7 +202,8 @@ def _as_refusal(error: Exception) -> Refusal:
 
 
 class RemoteBytes:
-    gap, concurrency, version = 2048, 16, None
+    gap, concurrency = 2048, 16
+    version: Version | None = None
 
     def __init__(self, url: str) -> None:
         self.label, self.fetched, self._lock = redacted(url), 0, threading.Lock()

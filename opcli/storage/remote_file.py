@@ -86,7 +86,7 @@ class RemoteFile(io.RawIOBase):
             self._decoy = None
 
     def fetch(self, places: list[tuple[int, int]], largest: int) -> list[Array]:
-        """Fetch these (offset, size) at once, merged where they are close. Until `forget`, h5py too reads them from here."""
+        """Fetch these (offset, size) at once, merged where close. Until `forget`, h5py reads them from here too."""
         merged: list[list[int]] = []
         for offset, size in sorted(places):
             if merged and offset - merged[-1][1] <= self.data.gap and offset + size - merged[-1][0] <= largest:

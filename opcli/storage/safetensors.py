@@ -60,7 +60,7 @@ class Safetensors(Container):
         return self._metadata[name]
 
     def config(self) -> tuple[Version, dict[str, Any]] | None:
-        return self.version and read_json(self.version.path.with_name("config.json"))
+        return read_json(self.version.path.with_name("config.json")) if self.version else None
 
     def _open(self, name: str) -> Source:
         label, entry = self.label_of(name), self._header[name]

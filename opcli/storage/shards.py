@@ -50,7 +50,8 @@ def _open_url(url: str) -> Container:
     with _fetching(data), reading(data.label):
         if not (found := format_of(data, f"the shard {data.label}")).remote:
             raise InputError(
-                f"the shard {data.label} is {found.name}, whose checksums or compression cover more than a row. Rows can be "
+                f"the shard {data.label} is {found.name}, whose checksums or compression cover "
+                "more than a row. Rows can be "
                 f"fetched alone from {', '.join(each.name for each in FORMATS if each.remote)}"
             )
         container = open_as(found, data, data.label)
@@ -92,7 +93,8 @@ class Sharded(Source):
         types = {np.dtype(shard.source.dtype.type) for shard in shards}
         if len(types) > 1 and np.dtype(np.uint16) in types:
             raise InputError(
-                f"some shards of {name} are uint16, which may stand for bfloat16, and some are not. Save them in one type"
+                f"some shards of {name} are uint16, which may stand for bfloat16, and some are "
+                "not. Save them in one type"
             )
         narrow = all(dtype.kind not in "biu" and dtype.itemsize <= 4 for dtype in types)
         dtype = types.pop() if len(types) == 1 else np.dtype("f4" if narrow else "f8")

@@ -18,7 +18,7 @@ TOTALS = CHECKSUM, COUNTED_ROWS = "opcli_checksum", "opcli_rows"
 
 
 def word_sum(values: Array) -> int:
-    """Of the 32-bit words. It does not depend on the blocks, and any part that is lost, and so reads as 0, lowers it."""
+    """Of the 32-bit words. It does not depend on the blocks, and a part that is lost, and reads as 0, lowers it."""
     return int(values.reshape(-1).view(np.uint32).sum(dtype=np.uint64)) if values.nbytes % 4 == 0 else 0
 
 

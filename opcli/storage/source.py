@@ -26,7 +26,8 @@ def check_type(label: str, dtype: DType) -> None:
         return
     if dtype.kind == "f":
         raise NotNumbers(
-            f"{label} holds floats of {8 * dtype.itemsize} bits, which opcli does not read. Save it as float64 or float32"
+            f"{label} holds floats of {8 * dtype.itemsize} bits, which opcli does not read. Save "
+            "it as float64 or float32"
         )
     if dtype.kind == "O":
         raise NotNumbers(f"{label} {RAGGED}")
@@ -93,7 +94,7 @@ class Source:
         self.rows, self.width = self.shape[0] if self.shape else 1, math.prod(self.shape[1:])
         self.row_bytes = self.width * dtype.itemsize
         self.nbytes = self.rows * self.row_bytes
-        self.lod: list[Source] = []
+        self.lod: Sequence[Source] = []
         """Offsets that are stored with the tensor itself."""
         self.sparse: SparseRows | None = None
         self.files: set[Version] = set()

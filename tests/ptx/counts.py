@@ -32,7 +32,8 @@ class Counts(NamedTuple):
 
     def row(self):
         wide = "" if self.wide is None else f"{self.wide:.0%}"
-        return f"| {self.name} | {self.launches} | {self.products or ''} | {self.waits} | {'' if self.products else f'{self.sectors:.2f}'} | {wide} |"
+        sectors = "" if self.products else f"{self.sectors:.2f}"
+        return f"| {self.name} | {self.launches} | {self.products or ''} | {self.waits} | {sectors} | {wide} |"
 
 
 def smaller(operator, workload):

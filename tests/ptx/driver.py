@@ -1,4 +1,4 @@
-"""A stand-in for `cuda.bindings.driver`. Each stream is a queue, whose work is done as late or as early as is allowed."""
+"""A stand-in for `cuda.bindings.driver`. Each stream is a queue, whose work is done as late or as early as it may."""
 
 import ctypes
 import hashlib
@@ -23,7 +23,7 @@ HERE = Path(__file__).parent
 ARENA = 1 << 30
 FREE, UNWRITTEN, WRITTEN = range(3)
 ORDERS = "at once", "on demand", "uploads first"
-"""When queued work is done: as it is queued; only as far as a wait needs; or so, but with the first stream far ahead."""
+"""When queued work is done: as it is queued; only as far as a wait needs; or so, with the first stream far ahead."""
 ATTRIBUTES = {"COMPUTE_CAPABILITY_MAJOR": 9, "COMPUTE_CAPABILITY_MINOR": 0, "MULTIPROCESSOR_COUNT": 1}
 
 

@@ -34,7 +34,7 @@ def _inlined(function: Kernel) -> Any:
 @cache
 def _translator() -> Translator:
     fill_with = memory.load
-    alone = {
+    alone: dict[str, Kernel] = {
         "team": lambda: 1,
         "rank": lambda: 0,
         "exchange": lambda value, partner: value,

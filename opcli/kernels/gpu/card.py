@@ -37,7 +37,7 @@ class Allocation:
 
     def on_host(self, shape: Shape, dtype: Any) -> Array:
         """Pinned memory as an array, which does not keep it alive."""
-        return np.ndarray(shape, dtype, (ctypes.c_char * self.size).from_address(self.address))
+        return np.ndarray(shape, dtype, memoryview((ctypes.c_char * self.size).from_address(self.address)))
 
 
 class Card:

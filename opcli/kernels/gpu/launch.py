@@ -150,7 +150,7 @@ class Stream(Launcher):
     ) -> None:
         if (depth := a.shape[not flip_a]) and out.size:
             factors = a.address, flip_a, b.address, flip_b
-            product = Product(out.dtype.name, *factors, out.address, *out.shape, depth, float(add))
+            product = Product(out.dtype.name, *factors, out.address, len(out), out.shape[1], depth, float(add))
             self._queue(self.driver.multiply, product, self.stream)
         elif not add:
             self.clear(out)

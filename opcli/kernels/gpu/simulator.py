@@ -102,7 +102,7 @@ class Simulator(Driver):
         self._memory: dict[int, Any] = {}
         self._times: list[float] = []
 
-    def _nothing(self, *args: Any) -> Any:
+    def _nothing(self, *args: Any, **named: Any) -> Any:
         return None
 
     __enter__ = __exit__ = follow = wait_for_stream = wait_for_event = _nothing

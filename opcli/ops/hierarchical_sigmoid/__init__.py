@@ -39,13 +39,14 @@ def select(names: frozenset[str], attrs: Mapping[str, Any], given: frozenset[str
         return required(*tree(names))
     if any(tensor.name in names for tensor in BY_CLASS):
         raise InputError(
-            "there are two trees, PathTable and ClassPathTable. Leave one out, as with --ignore PathTable --ignore PathCode"
+            "there are two trees, PathTable and ClassPathTable. Leave one out, as with --ignore "
+            "PathTable --ignore PathCode"
         )
     return required(*BY_ROW) | {"Label": replace(CLASS, optional=True, below="")}  # it only says which rows count
 
 
 def infer(specs: Specs) -> Inferred:
-    if tree(specs):
+    if tree(specs.inputs):
         return Inferred(scratch=17 * specs["L"])
     most = specs["R"] + 1
     classes = specs.attribute("num_classes", f" {most} if all {specs['R']} rows of W are nodes of the default tree")

@@ -114,7 +114,9 @@ def add_narrow(
     return -1
 
 
-def _add_pair(rows: Rows, top: int, bottom: int, c: int, a: Vector, b: Vector, scale: float) -> tuple[Vector, Vector, bool]:
+def _add_pair(
+    rows: Rows, top: int, bottom: int, c: int, a: Vector, b: Vector, scale: float
+) -> tuple[Vector, Vector, bool]:
     """Add two vectors of columns of these rows, times `scale`, in the type of `a` and `b`. And whether an id is bad."""
     x, bad = rows.values, False
     is_whole, step = c + 2 * LANES <= x.shape[1], min(x.shape[1] - c, 2 * LANES)
@@ -141,7 +143,9 @@ def _add_pair(rows: Rows, top: int, bottom: int, c: int, a: Vector, b: Vector, s
     return a, b, bad
 
 
-def add(start: int, stop: int, rows: Rows, cut: Cut, rule: Rule, out: Pooled, pieces: Pooled, owners: Matrix, sums: Matrix) -> int:
+def add(
+    start: int, stop: int, rows: Rows, cut: Cut, rule: Rule, out: Pooled, pieces: Pooled, owners: Matrix, sums: Matrix
+) -> int:
     """`sums`, which has two vectors to spare, carries the totals from band to band."""
     x, width = rows.values, out.values.shape[1]
     band = min(max(4 * BAND // (width * x.itemsize), 4), MOST_BAND)

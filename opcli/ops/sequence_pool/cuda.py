@@ -85,7 +85,7 @@ def spread(item: int, mask: Matrix, cut: Cut, roots: int, dy: Matrix, dx: Matrix
             store(dx, r, c, cast(0, dx) if present(mask) and mask[r, 0] == 0 else slope)
 
 
-def _shape_of_teams(launcher: Any, *arrays: Any) -> dict[str, int]:
+def _shape_of_teams(launcher: Any, *arrays: Any) -> dict[str, Any]:
     """These teams exchange nothing, so they can have exactly a thread for each vector of a row."""
     lanes = launcher.lanes_for(*arrays)
     vectors = max(arrays[0].shape[1] // lanes, 1)

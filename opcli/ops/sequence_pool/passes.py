@@ -195,7 +195,7 @@ class Forward(Pooling):
         plan, launcher, rows, values = self.plan, self.launcher, self.rows(block), block["Out"]
         pooltype, pad, width = plan.attrs["pooltype"], plan.attrs["pad_value"], values.shape[1]
         if pooltype in ("FIRST", "LAST"):
-            args = rows, self.cut(block), pooltype == "LAST", pad, self.carried, values
+            args: tuple[Any, ...] = rows, self.cut(block), pooltype == "LAST", pad, self.carried, values
             launcher.run_rows(pick, len(values), (values, rows.values), *args)
             return self.carry(block, values)
         cut, rule = self.cut(block, *self.tiling(width)), Rule(ROOTS.get(pooltype, -1), pad, not plan.compat)

@@ -138,7 +138,10 @@ class Contest:
             "compat": compat,
             **settings,
         }
-        run = partial(opcli.run, operator.name, **options)
+
+        def run(given: Tensors) -> Tensors:
+            return opcli.run(operator.name, given, **options)
+
         with Clock() as clock:
             row.problem = verify.check(problem, grad, lambda changed: run(tensors | rig.place(changed)))
             results, call = run(tensors), partial(run, tensors)
@@ -151,10 +154,9 @@ class Contest:
         )
         used = np.asarray(results[sparse_names(plan.sparse)[0]]) if plan.sparse else None
         del results
+        calls: list[Callable[[], object]] = [call, *(way.call for _, way in ways)]
         call()
-        row.timing, *others = in_turns(
-            [partial(rig.time, each) for each in [call, *(way.call for _, way in ways)]], self.seconds
-        )
+        row.timing, *others = in_turns([partial(rig.time, each) for each in calls], self.seconds)
         for (peer, way), timing in sorted(zip(ways, others, strict=True), key=lambda pair: -pair[1].seconds):
             row.peers[peer] = PeerRow(timing, timing.seconds / row.timing.seconds, way.name)
         if not rig.simulated:

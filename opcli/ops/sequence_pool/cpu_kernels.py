@@ -57,7 +57,7 @@ def _deliver(total: Vector, item: int, c: int, cut: Cut, rule: Rule, out: Pooled
     count = length(cut, item - cut.slots)
     scale = divisor(float(count), rule.roots, 1.0)
     # Rounding to float32 hides the error of a reciprocal, which is much quicker.
-    pooled = total / scale if out.values.itemsize == 8 else total * (1 / scale)
+    pooled = total if rule.roots == 0 else total / scale if out.values.itemsize == 8 else total * (1 / scale)
     store_over(
         out.values,
         item - cut.slots,
@@ -102,7 +102,7 @@ def add_narrow(
             if present(rows.ids):
                 later = source(rows, min(r + LOOKUPS, len(rows.ids) - 1))
                 prefetch(flat, 0, later * width)
-                prefetch(flat, 0, later * width + width - 1)
+                prefetch(flat, 0, later * width + LANES - 1)
             else:
                 prefetch(flat, 0, r * width + AHEAD)
             row = source(rows, r)
@@ -114,44 +114,47 @@ def add_narrow(
     return -1
 
 
+def _pair_at(c: int, width: int) -> tuple[int, int]:
+    """The columns of two vectors. The row's last one overlaps the one before, as reading past it may cost a miss."""
+    return min(c, width - LANES), min(c + LANES, width - LANES)
+
+
 def _add_pair(
     rows: Rows, top: int, bottom: int, c: int, a: Vector, b: Vector, scale: float
 ) -> tuple[Vector, Vector, bool]:
     """Add two vectors of columns of these rows, times `scale`, in the type of `a` and `b`. And whether an id is bad."""
     x, bad = rows.values, False
-    is_whole, step = c + 2 * LANES <= x.shape[1], min(x.shape[1] - c, 2 * LANES)
+    (first, second), step = _pair_at(c, x.shape[1]), min(x.shape[1] - c, 2 * LANES)
     ahead = top * x.shape[1] + c * (bottom - top) + max(2 * AHEAD // x.itemsize, (bottom - top) * x.shape[1])
     for r in range(top, bottom):
         row = source(rows, r)
-        bad |= row == BAD
         if present(rows.ids):
             later = source(rows, min(r + LOOKUPS, len(rows.ids) - 1))
-            prefetch_vector(x, later, c)
-            prefetch_vector(x, later, c + min(LANES, step - 1))
-            prefetch(x, later, c + step - 1)
+            prefetch_vector(x, later, first)
+            prefetch_vector(x, later, second)
+            prefetch(x, later, second + LANES - 1)
         elif row >= 0:
             prefetch_vector(x, 0, ahead + (r - top) * step)
             if x.itemsize > 2:
                 prefetch_vector(x, 0, ahead + (r - top) * step + LANES)
         if row >= 0:
             weight = scale * rows.weights[r, 0] if present(rows.weights) else scale
-            if is_whole:
-                a, b = fma(load_whole(x, row, c), weight, a), fma(load_whole(x, row, c + LANES), weight, b)
-            else:
-                a = fma(load(x, row, c), weight, a)
-                b = fma(load(x, row, c + LANES), weight, b) if step > LANES else b
+            a, b = fma(load_whole(x, row, first), weight, a), fma(load_whole(x, row, second), weight, b)
+        else:
+            bad |= row == BAD
     return a, b, bad
 
 
 def add(
     start: int, stop: int, rows: Rows, cut: Cut, rule: Rule, out: Pooled, pieces: Pooled, owners: Matrix, sums: Matrix
 ) -> int:
-    """`sums`, which has two vectors to spare, carries the totals from band to band."""
+    """For rows of more than a vector. `sums`, which has two vectors to spare, carries the totals from band to band."""
     x, width = rows.values, out.values.shape[1]
     band = min(max(4 * BAND // (width * x.itemsize), 4), MOST_BAND)
     for item in range(start, stop):
         s, begin, end = claim(cut, item, owners)
-        for top in range(begin, max(end, begin + 1) if s >= 0 else begin, band):
+        top = begin
+        while s >= 0:
             bottom = min(top + band, end)
             for c in range(0, width, 2 * LANES):
                 a = load_whole(sums, 0, c) if top > begin else cast(0, sums)
@@ -167,9 +170,12 @@ def add(
                     store_whole(sums, 0, c, a)
                     store_whole(sums, 0, c + LANES, b)
                     continue
-                _deliver(a, item, c, cut, rule, out, pieces, stop)
-                if c + LANES < width:
-                    _deliver(b, item, c + LANES, cut, rule, out, pieces, stop)
+                first, second = _pair_at(c, width)
+                _deliver(a, item, first, cut, rule, out, pieces, stop)
+                _deliver(b, item, second, cut, rule, out, pieces, stop)
+            if bottom == end:
+                break
+            top = bottom
     return -1
 
 

@@ -11,7 +11,7 @@ demo: $(VENV)/.installed
 	$(BIN)/opcli compare out/gpt2-sampled.h5 sample_data/gpt2-logits.h5:/paddle/forward
 
 test: $(VENV)/.installed-test
-	$(BIN)/python -m pytest -n auto --maxprocesses 4
+	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal
 
 lint: $(VENV)/.installed-test
 	$(BIN)/ruff check .

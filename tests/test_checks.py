@@ -245,7 +245,7 @@ def test_inspect():
     "path", sorted({*SAMPLES.glob("*.[hn]*")} - {SAMPLES / "python-words.npz"}), ids=lambda path: path.name
 )
 def test_inspect_gives_commands_that_run(path):
-    commands = [fit["command"] for fit in cli("inspect", path, "--json").json["groups"][0]["fits"]]
+    commands = [fit["command"] for group in cli("inspect", path, "--json").json["groups"][:2] for fit in group["fits"]]
     assert commands
     for command in (command for command in commands if not command.endswith(" N")):
         cli(*shlex.split(command.partition("|")[0])[1:], "--no-output")

@@ -15,7 +15,7 @@ import pytest
 import safetensors.numpy
 from files import paddle_variable, virtual
 from helpers import POOL, refused, save
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from opcli.errors import InputError
@@ -149,6 +149,7 @@ def test_fuzzing_the_paddle_parser(changes):
     data = bytearray(VARIABLE)
     for at, removed, added in changes:
         data[at : at + removed] = added
+    assume(data[:4] == VARIABLE[:4])  # else it may be a file of another format
     try:
         file = open_file(Path(written("var", data)))
         source = file.tensor(file.names()[0])

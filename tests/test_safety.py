@@ -202,7 +202,7 @@ def test_the_cache_through_cold_starts_damage_and_an_edit(here):
     second.write_bytes(second.read_bytes()[:-9] + bytes(9))
     assert losses(*sources[:2]) == pytest.approx([np.log(2)] * 2)
     helper = Path("copy/opcli/kernels/scalars.py")
-    helper.write_text(helper.read_text().replace("else real(value)", "else real(3 * value)"))
+    helper.write_text(helper.read_text().replace("-HUGE, values))", "-HUGE, values * 3))"))
     assert losses(sources[0]) == pytest.approx([3 * np.log(2)])
 
 

@@ -102,6 +102,13 @@ def test_refusals(args, saying):
     assert saying in cli("verify", *args.split(), status=2).err
 
 
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
 @pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGKILL])
 def test_children_and_scratch_files_do_not_outlive_it(here, how):
     os.mkdir("scratch")
@@ -115,7 +122,7 @@ def test_children_and_scratch_files_do_not_outlive_it(here, how):
     process.send_signal(how)
     finish(process, 130 if how == signal.SIGTERM else -how)
     for _ in range(200):
-        if not os.listdir("scratch"):
+        if not os.listdir("scratch") and has_ended(grandchild):
             break
         time.sleep(0.02)
-    assert not os.listdir("scratch") and (not grandchild.is_running() or grandchild.status() == psutil.STATUS_ZOMBIE)
+    assert not os.listdir("scratch") and has_ended(grandchild)

@@ -34,6 +34,7 @@ class DeviceError(AssertionError):
 class Machine(ctypes.Structure):
     _fields_ = (
         *((name, ctypes.c_uint64) for name in ("memory", "size", "states", "histories", "sector_times", "backwards")),
+        ("allows_races", ctypes.c_uint64),
         *((name, ctypes.c_uint64) for name in ("watched", "watched_size", "sectors", "loaded", "loaded_wide")),
         ("error", ctypes.c_char * 256),
     )

@@ -27,6 +27,7 @@ typedef struct {
     History *histories;
     uint32_t *sector_times;
     uint64_t backwards;               /* the order of the blocks and of their threads */
+    uint64_t allows_races;
     uint64_t watched, watched_size;   /* a tensor whose loads are counted */
     uint64_t sectors, loaded, loaded_wide;
     char error[256];
@@ -48,7 +49,7 @@ static void *fail(const Thread *t, const char *what) {
 
 static int races(const Thread *t, Access earlier, uint32_t since) {
     uint32_t other = earlier.thread - block_first;
-    if (earlier.time < since || other == t->number) return 0;
+    if (machine->allows_races || earlier.time < since || other == t->number) return 0;
     if (other >= block_size) return 1;
     if (earlier.time < barrier_time) return 0;
     int in_team = other / WARP == t->number / WARP && (t->synced_mask >> other % WARP & 1);

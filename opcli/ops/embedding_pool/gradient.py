@@ -46,18 +46,15 @@ class Gradient(Pooling):
 
     def __call__(self, block: Block) -> None:
         launcher, count, dy = self.launcher, len(block.rows), block["Out@GRAD"]
-        # A GPU checks the offsets as it goes, and bad ones would leave rows without an index.
-        indices = launcher.empty if launcher.module == "cpu" else launcher.zeros
-        roots, slots, weights = (
-            ROOTS.get(self.plan.attrs["pooltype"]),
-            indices((count, 1), np.int64),
-            launcher.empty((count, 1), self.plan.dtype),
-        )
+        # A GPU checks the offsets as it goes, and bad ones would leave rows without a pick.
+        room = launcher.empty if launcher.module == "cpu" else launcher.zeros
+        slots, weights = room((count, 1), np.int64), room((count, 1), self.plan.dtype)
+        roots = ROOTS.get(self.plan.attrs["pooltype"])
         if roots is None:  # each column has a row of its own, so the looked-up rows' gradient is written out
             picks = Picks(slots, weights, launcher.zeros((count, dy.shape[1]), self.plan.dtype))
             self.route(block, picks.x)
         else:
-            picks = Picks(slots, weights, dy, indices((count,), np.int64))
+            picks = Picks(slots, weights, dy, room((count,), np.int64))
         cut, rows = self.cut(block, TILE, TILE), self.rows(block)
         args = rows, cut, roots or 0, picks, dy, block.get("Weights@GRAD")
         launcher.run_rows(assign, cut.slots + len(dy), (dy, rows.values), *args)

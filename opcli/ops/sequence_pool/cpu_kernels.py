@@ -36,6 +36,11 @@ MOST_BAND = 32  # rows; a power of two, so that dividing by it, which keeps a fl
 LOOKUPS = 32  # rows of a table that are on their way at a time
 
 
+def _counts(rows: Rows, row: int) -> bool:
+    """Without ids or a mask it is a constant, which takes a branch out of the inner loops."""
+    return row >= 0 or not (present(rows.ids) or present(rows.mask))
+
+
 def _look_ahead(rows: Rows, r: int) -> None:
     """Start to fetch the table's row for a later id."""
     row = source(rows, r + LOOKUPS) if r + LOOKUPS < len(rows.ids) else -1
@@ -133,11 +138,11 @@ def _add_pair(
             prefetch_vector(x, later, first)
             prefetch_vector(x, later, second)
             prefetch(x, later, second + LANES - 1)
-        elif row >= 0:
+        elif _counts(rows, row):
             prefetch_vector(x, 0, ahead + (r - top) * step)
             if x.itemsize > 2:
                 prefetch_vector(x, 0, ahead + (r - top) * step + LANES)
-        if row >= 0:
+        if _counts(rows, row):
             weight = scale * rows.weights[r, 0] if present(rows.weights) else scale
             a, b = fma(load_whole(x, row, first), weight, a), fma(load_whole(x, row, second), weight, b)
         else:
@@ -214,10 +219,10 @@ def maximum(
                     best, place = load(x, head_row, c), cast(head - begin, places)
                 for r in range(top, bottom):
                     row = source(rows, r)
-                    if row >= 0:
+                    if _counts(rows, row):
                         if not present(rows.ids):
                             prefetch_vector(x, 0, ahead + (r - top) * step)
-                        value = load(x, row, c)
+                        value = load_whole(x, row, c) if step == LANES else load(x, row, c)
                         better = ~(value <= best) & (best == best) if rule.nan_wins else value > best
                         best, place = where(better, value, best), where(better, r - begin, place)
                 ahead += (bottom - top) * step

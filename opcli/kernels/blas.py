@@ -4,12 +4,10 @@ The tiles follow from the shapes alone, and the library runs each on one thread.
 thread count.
 """
 
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from opcli.host.forks import ProcessSetting
+from collections.abc import Callable
 from functools import cache
 from itertools import pairwise, product
-from typing import Any
 
 import numpy as np
 from threadpoolctl import ThreadpoolController
@@ -20,21 +18,13 @@ LEAST_WORK, MOST_WORK = 1 << 23, 1 << 29  # multiplications in a tile
 LEAST_TILES, LEAST_SIDE = 4, 32
 
 _controller = cache(lambda: ThreadpoolController().select(user_api="blas"))
-_lock = threading.Lock()
-_users: list[Any] = []  # the setting is the process's, so the last user restores what the first one found
 
 
-@contextmanager
-def _single_threaded() -> Iterator[None]:
-    with _lock:
-        _users.append(_users[0] if _users else _controller().limit(limits=1))
-    try:
-        yield
-    finally:
-        with _lock:
-            limit = _users.pop()
-            if not _users:
-                limit.restore_original_limits()
+def _limit_threads() -> Callable[[], object]:
+    return _controller().limit(limits=1).restore_original_limits
+
+
+_single_threaded = ProcessSetting(_limit_threads)
 
 
 def _tiles(rows: int, columns: int, depth: int) -> list[tuple[slice, ...]]:
@@ -61,5 +51,5 @@ def matmul(a: Array, b: Array, out: Array, add: bool, thread_count: int) -> None
             else:
                 np.matmul(a[tile[0]], b[:, tile[1]], out=out[tile])
 
-    with _single_threaded():
+    with _single_threaded:
         threads.each(_tiles(len(a), b.shape[1], len(b)), multiply, thread_count)

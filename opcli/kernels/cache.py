@@ -9,7 +9,7 @@ import contextlib
 import hashlib
 import os
 import sys
-import threading
+from opcli.host.forks import process_lock
 from collections.abc import Callable
 from functools import cache
 
@@ -18,9 +18,8 @@ from opcli.kernels.signature import Kernel
 PACKAGE = os.path.dirname(os.path.dirname(os.path.realpath(__file__)))
 SETTINGS = "NUMBA_OPT", "NUMBA_LOOP_VECTORIZE", "NUMBA_SLP_VECTORIZE", "NUMBA_CPU_NAME", "NUMBA_CPU_FEATURES"
 
-building = threading.RLock()
-"""Held while a kernel is compiled or loaded. A child that is forked meanwhile would wait for it for ever."""
-os.register_at_fork(before=building.acquire, after_in_parent=building.release, after_in_child=building.release)
+building = process_lock()
+"""Held while a kernel is compiled or loaded."""
 
 
 def _read(path: str) -> bytes:

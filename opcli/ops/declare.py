@@ -6,7 +6,8 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from enum import Enum
-from functools import cache, cached_property
+from functools import cache
+from opcli.host.forks import cached_property
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from opcli.host.forks import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from opcli.errors import InputError, MissingAttribute

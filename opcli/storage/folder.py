@@ -1,7 +1,7 @@
 """A folder as one input: its one-tensor files, and the tensors of its safetensors model, sharded or not."""
 
 import os
-from functools import cached_property
+from opcli.host.forks import cached_property
 from pathlib import Path
 from typing import Any
 

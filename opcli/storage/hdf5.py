@@ -3,7 +3,7 @@
 import errno
 import os
 import posixpath
-from functools import cached_property
+from opcli.host.forks import cached_property
 from typing import Any
 
 import h5py

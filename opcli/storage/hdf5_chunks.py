@@ -7,7 +7,7 @@ import contextlib
 import math
 import threading
 from collections.abc import Callable
-from functools import cached_property
+from opcli.host.forks import cached_property
 from typing import Any
 
 import numpy as np

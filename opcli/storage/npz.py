@@ -4,7 +4,7 @@ import math
 import os
 import struct
 import zipfile
-from functools import cached_property
+from opcli.host.forks import cached_property
 from typing import Any
 
 import numpy as np

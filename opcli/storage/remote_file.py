@@ -3,9 +3,9 @@
 import gc
 import io
 import os
-import threading
+from opcli.host.forks import ProcessSetting
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -17,25 +17,17 @@ from opcli.storage.raw import Bytes
 PAGE = 1024  # small reads are rounded to this, and kept
 
 
-_pauses: list[bool] = []  # for each one in force, whether the collector was on before it
-_pausing = threading.Lock()
+def _pause_collector() -> Callable[[], object]:
+    resume = gc.enable if gc.isenabled() else gc.disable
+    gc.disable()
+    return resume
 
 
-@contextmanager
-def collector_paused() -> Iterator[None]:
-    """Surrounds any use of a remote file by h5py, which holds its global lock while it waits for the network.
+collector_paused = ProcessSetting(_pause_collector)
+"""Surrounds any use of a remote file by h5py, which holds its global lock while it waits for the network.
 
-    Freeing an h5py object takes that lock, so a garbage collection on fsspec's thread would stall the read.
-    """
-    with _pausing:
-        _pauses.append(gc.isenabled())
-        gc.disable()
-    try:
-        yield
-    finally:
-        with _pausing:
-            if _pauses.pop():  # only the oldest can be true, and it goes last
-                gc.enable()
+Freeing an h5py object takes that lock, so a garbage collection on fsspec's thread would stall the read.
+"""
 
 
 class RemoteFile(io.RawIOBase):

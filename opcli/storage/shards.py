@@ -37,7 +37,7 @@ def _fetching(remote: RemoteBytes | None) -> Iterator[None]:
     if remote:
         remote.failure = None
     try:
-        with collector_paused() if remote else nullcontext():
+        with collector_paused if remote else nullcontext():
             yield
     except InputError:
         if remote and remote.failure:

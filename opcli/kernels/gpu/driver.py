@@ -5,7 +5,7 @@ import importlib.util
 import struct
 import threading
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from opcli.host.forks import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
 from opcli.errors import InputError

@@ -5,11 +5,11 @@ import importlib.util
 import struct
 import threading
 from collections.abc import Callable, Sequence
-from opcli.host.forks import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
 from opcli.errors import InputError
 from opcli.host.clock import phase
+from opcli.host.forks import cached_property
 from opcli.kernels.cache import building, cached
 from opcli.kernels.signature import Kernel
 
@@ -42,6 +42,15 @@ class Product(NamedTuple):
     columns: int
     depth: int
     beta: float
+
+
+class _ForeignStream(NamedTuple):
+    """A stream as the CUDA stream protocol hands it to another library."""
+
+    handle: int
+
+    def __cuda_stream__(self) -> tuple[int, int]:
+        return 0, self.handle
 
 
 class DriverError(RuntimeError):
@@ -178,28 +187,28 @@ class Driver:
         return run
 
     @cached_property
-    def _cublas(self) -> Any:
+    def _cupy(self) -> Any:
         try:
             with phase("compile"):
-                from cupy.cuda import cublas
+                from cupy.cuda import Stream, cublas
         except ImportError as error:
             raise InputError(
                 "matrix products on a GPU need CuPy: install opcli with the extra [gpu] or [gpu-cu12]"
             ) from error
-        return cublas
+        return Stream, cublas
 
     def multiply(self, product: Product, stream: int) -> None:
         """A handle of opcli's own is in the default mode, which uses no TF32."""
-        cublas, (dtype, a, flip_a, b, flip_b, c, rows, columns, depth, beta) = self._cublas, product
+        streams, cublas = self._cupy
+        dtype, a, flip_a, b, flip_b, c, rows, columns, depth, beta = product
         if not hasattr(self._blas, "handle"):
-            self._blas.handle, self._blas.stream = cublas.create(), None
-        if self._blas.stream != stream:
-            cublas.setStream(self._blas.handle, stream)
-            self._blas.stream = stream
+            self._blas.handle = cublas.create()
         gemm, real = (cublas.sgemm, ctypes.c_float) if dtype == "float32" else (cublas.dgemm, ctypes.c_double)
-        factors = real(1), real(beta)
-        # cuBLAS is column-major, so it computes cᵀ = op(b)ᵀ·op(a)ᵀ.
-        gemm(
-            *(self._blas.handle, int(flip_b), int(flip_a), columns, rows, depth, ctypes.addressof(factors[0])),
-            *(b, depth if flip_b else columns, a, rows if flip_a else depth, ctypes.addressof(factors[1]), c, columns),
-        )
+        alpha, scale = real(1), real(beta)
+        # CuPy sets the handle to its own current stream before each product, so ours must be that one.
+        with streams.from_external(_ForeignStream(stream)):
+            # cuBLAS is column-major, so it computes cᵀ = op(b)ᵀ·op(a)ᵀ.
+            gemm(
+                *(self._blas.handle, int(flip_b), int(flip_a), columns, rows, depth, ctypes.addressof(alpha)),
+                *(b, depth if flip_b else columns, a, rows if flip_a else depth, ctypes.addressof(scale), c, columns),
+            )

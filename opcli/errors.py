@@ -5,6 +5,10 @@ class InputError(ValueError):
     """The input cannot be evaluated. The message names the cause and, where there is one, the fix."""
 
 
+class Damaged(InputError):
+    """A file's bytes break the rules of its format."""
+
+
 class NotNumbers(InputError):
     """A member is whole, but is not a tensor of real numbers."""
 
@@ -28,3 +32,7 @@ class UnusedWarning(UserWarning):
 
 class UnknownFormat(InputError):
     """A file is in no format that opcli reads."""
+
+    def __init__(self, message: str, may_hold_tensors: bool = False) -> None:
+        super().__init__(message)
+        self.may_hold_tensors = may_hold_tensors

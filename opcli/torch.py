@@ -14,7 +14,7 @@ from opcli import ops
 from opcli.engine.in_memory import evaluate
 from opcli.engine.names import meaning_of
 from opcli.errors import InputError
-from opcli.host import named_dtype
+from opcli.host import arithmetic_dtype
 from opcli.ops.declare import GRAD, Kind, Operator
 from opcli.ops.losses import SEQUENCE_LOSS
 from opcli.storage.spelling import levels_in, sparse_names
@@ -44,7 +44,7 @@ def _as_array(name: str, value: Any) -> Any:
     if value.is_cuda:
         return value.contiguous()
     if value.dtype is torch.bfloat16:
-        return value.detach().view(torch.int16).numpy().view(named_dtype("bfloat16"))
+        return value.detach().view(torch.int16).numpy().view(arithmetic_dtype("bfloat16"))
     return value.numpy(force=True)
 
 

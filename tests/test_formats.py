@@ -13,6 +13,7 @@ from files import matlab, paddle_variable, virtual
 from helpers import POOL, POOLED, ROOT, assert_close, cli, load, run, save
 
 import opcli
+from opcli.host import widened
 from opcli.storage import hdf5_chunks, npz
 
 pytestmark = pytest.mark.usefixtures("here")
@@ -109,7 +110,7 @@ def test_chosen_rows_of_each_form(form):
     file, rows = open_file(Path(FORMS[form]().split()[0])), np.array([0, 1, 5, 701, 702, 4000, 8999, 9000])
     source = file.tensor(file.names()[0] if file.single else "X")
     for wanted in (rows, rows[2:]):
-        np.testing.assert_array_equal(source.take(wanted).astype("f4"), X[wanted])
+        np.testing.assert_array_equal(widened(source.take(wanted)), X[wanted])
     source.verify()
 
 

@@ -5,7 +5,7 @@ Magnitudes are counted in bins, 16 for each doubling, so that any number of them
 
 import numpy as np
 
-from opcli.host import Array
+from opcli.host import Array, widened
 
 SHIFT = 48  # of a float64's bits, which leaves the exponent and four more
 NOT_FINITE = 0x7FF0
@@ -16,7 +16,7 @@ SHORTEST_ROW = 16  # a shorter row's median is too easily moved
 
 
 def bins_of(values: Array) -> Array:
-    return np.abs(values, dtype="f8").view("i8") >> SHIFT
+    return np.abs(widened(values), dtype="f8").view("i8") >> SHIFT
 
 
 class Magnitudes:
@@ -32,6 +32,7 @@ class Magnitudes:
         if (
             step > 1 and np.count_nonzero((bins > 0) & (bins < LEAST_MASK)) < SAMPLE // 64
         ):  # the rest may be all there is
+            values = widened(values)
             bins, step = bins_of(values[values != 0]), 1
         return bins, step
 

@@ -8,7 +8,7 @@ import numpy as np
 from opcli.engine import blocks, in_memory
 from opcli.engine.blocks import Bound
 from opcli.engine.request import Request
-from opcli.host import Array, is_float, memory, named_dtype
+from opcli.host import Array, arithmetic_dtype, is_float, memory
 from opcli.ops.case import Attrs, Tensors
 from opcli.ops.declare import Operator, Role
 from opcli.storage.files import Files
@@ -43,7 +43,9 @@ class Problem:
     def as_type(self, dtype: str) -> "Problem":
         with np.errstate(over="ignore"):
             floats = {name: value for name, value in self.tensors.items() if is_float(value.dtype)}
-            return self.holding({name: value.astype(named_dtype(dtype), copy=False) for name, value in floats.items()})
+            return self.holding(
+                {name: value.astype(arithmetic_dtype(dtype), copy=False) for name, value in floats.items()}
+            )
 
 
 def dense(results: Tensors, name: str) -> Array:
@@ -85,7 +87,7 @@ def excerpt(bound: Bound, rows: range, flat: bool = False) -> Problem:
         memory.require(4 * 8 * len(span) * slot.width, f"{source.label}, in float64 and with its gradient,")
         values = blocks.as_matrix(job, slot, source.read(span.start, span.stop), span.start)
         front = lead if role is Role.ROW else (len(span),) if role is Role.SEQUENCE else ()
-        tensors[name] = np.array(values).reshape(front + slot.shape)
+        tensors[name] = np.array(values).view(arithmetic_dtype(values.dtype.name)).reshape(front + slot.shape)
         source.verify()
     attrs = {a.name: job.attrs[a.name] for a in operator.attributes if a.from_files and job.attrs[a.name] is not None}
     return Problem(operator, tensors, attrs, plan.compat)

@@ -8,7 +8,6 @@ of numbers near 1. So the job is also run with each input at 0, which shows the 
 """
 
 import math
-import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
@@ -22,17 +21,19 @@ from opcli.checks.reference import exact, result_type
 from opcli.checks.tolerance import RTOLS
 from opcli.devices import open_device
 from opcli.engine import in_memory
+from opcli.engine.convert import FLOAT64
 from opcli.engine.prepare import Prepared, with_table_rows
 from opcli.engine.report import layouts
 from opcli.engine.stream import Stream
-from opcli.host import Array, DType, Shape, is_float
+from opcli.host import Array, DType, Shape, is_float, widened
 from opcli.kernels import HUGE
 from opcli.ops.case import Tensors
 from opcli.ops.declare import Kind, Operator, Tensor
 from opcli.ops.job import Job
 from opcli.storage.files import Files
+from opcli.storage.scratch import Scratch
 from opcli.storage.sink import Sink
-from opcli.storage.source import PLAIN, Access, Decoded, Source
+from opcli.storage.source import Access, Decoded, Linear, Source
 from opcli.storage.spelling import level_name
 
 Change = Callable[[str, Array], Array]
@@ -43,7 +44,7 @@ IN_MEMORY = 32 << 20  # bytes; a larger envelope lies in a scratch file
 
 def _moved(step: float, trial: int, name: str, values: Array) -> Array:
     """Each value times 1 + u·step, where u in (−1, 1) is a hash of the value and the trial."""
-    values = values.astype("f8")
+    values = widened(values).astype("f8")
     bits = np.abs(values).view("u8") + np.uint64((trial + 1) * 0x9E3779B97F4A7C15 % 2**64 + sum(name.encode()))
     for multiplier in (0xBF58476D1CE4E5B9, 0x94D049BB133111EB):
         bits = (bits ^ (bits >> np.uint64(29))) * np.uint64(multiplier)
@@ -51,27 +52,36 @@ def _moved(step: float, trial: int, name: str, values: Array) -> Array:
 
 
 def _zeroed(wanted: str, name: str, values: Array) -> Array:
-    return np.zeros(values.shape) if name == wanted else values.astype("f8")
+    return np.zeros(values.shape) if name == wanted else widened(values).astype("f8")
 
 
-class Envelope(Source):
-    """The tolerances of one result. It takes in the trials, and then reads as a tensor."""
+class Envelope(Linear):
+    """The tolerances of one result. It takes in the trials, and then reads as a tensor.
+
+    It keeps three numbers for each entry: the plain result, its spread, and its largest unsaturated size.
+    """
 
     def __init__(
         self, name: str, shape: Shape, rounding: "Rounding", declared: Tensor, folder: Path | None = None
     ) -> None:
-        super().__init__(f"the tolerance of {name}", shape, np.dtype("f8"))
-        self._rounding, self._declared, parts = rounding, declared, (3, math.prod(shape))
-        if folder and 3 * self.nbytes > IN_MEMORY:
-            with tempfile.TemporaryFile(dir=folder) as file:
-                self._parts: Any = np.memmap(file, "f8", "w+", shape=parts)
-        else:
-            self._parts = np.zeros(parts)
+        super().__init__(f"the tolerance of {name}", shape, FLOAT64)
+        self._rounding = rounding
+        self._declared = declared
+        self._scratch = Scratch(self.label, folder) if folder and 3 * self.nbytes > IN_MEMORY else None
+        self._held = np.zeros((3, 0 if self._scratch else math.prod(shape)))
+
+    def _offsets(self, first: int) -> list[int]:
+        return [part * self.nbytes + first * FLOAT64.itemsize for part in range(3)]
+
+    def _parts(self, first: int, count: int) -> list[Array]:
+        if self._scratch:
+            return [self._scratch.read(offset, (count,), FLOAT64) for offset in self._offsets(first)]
+        return list(self._held[:, first : first + count])
 
     def note(self, kind: str, first: int, values: Array) -> None:
         """The entries from `first` on, of a trial of this kind."""
         values = values.reshape(-1)
-        plain, spread, unsaturated = self._parts[:, first : first + len(values)]
+        parts = plain, spread, unsaturated = self._parts(first, len(values))
         with np.errstate(all="ignore"):
             if kind == "plain":
                 plain[:] = values
@@ -79,18 +89,13 @@ class Envelope(Source):
                 np.hypot(spread, np.nan_to_num(values - plain, posinf=0, neginf=0), out=spread)
             elif self._declared.cancels:
                 np.maximum(unsaturated, np.abs(values), out=unsaturated, where=np.abs(values) < HUGE / 10)
+        if self._scratch:
+            for offset, part in zip(self._offsets(first), parts, strict=True):
+                self._scratch.write(offset, part)
 
-    def read(self, start: int, stop: int, access: Access = PLAIN) -> Array:
-        plain, spread, unsaturated = self._parts[:, start * self.width : stop * self.width]
-        return self._rounding.tolerance(plain, spread, unsaturated + self._declared.is_log).reshape(
-            stop - start, *self.shape[1:]
-        )
-
-    def merged(self, axes: int) -> Source:
-        flat = Envelope("", (0,), self._rounding, self._declared)
-        Source.__init__(flat, self.label, (math.prod(self.shape[:axes]), *self.shape[axes:]), self.dtype)
-        flat._parts = self._parts
-        return flat
+    def entries(self, first: int, count: int, access: Access) -> Array:
+        plain, spread, unsaturated = self._parts(first, count)
+        return self._rounding.tolerance(plain, spread, unsaturated + self._declared.is_log)
 
 
 class Rounding:

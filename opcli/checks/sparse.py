@@ -8,7 +8,7 @@ from opcli.checks.tolerance import Tolerance, Verdict, compare_tensors
 from opcli.engine.convert import INT64, convert
 from opcli.engine.names import answering, only
 from opcli.errors import InputError
-from opcli.host import Array, distinct, is_float, memory
+from opcli.host import Array, arithmetic_dtype, distinct, is_float, memory, widened
 from opcli.storage.source import PLAIN, Access, ArraySource, Container, Source
 from opcli.storage.spelling import sparse_names
 
@@ -58,12 +58,12 @@ def _added_up(values: Source, rows: Array) -> tuple[Source, Array]:
         1 + (1 << 20) // max(values.width, 1),
     )
     for start in range(0, values.rows, step):
-        np.add.at(
-            sums, inverse[start : start + step], values.read(start, min(start + step, values.rows)).astype(sums.dtype)
-        )
+        part = widened(values.read(start, min(start + step, values.rows)))
+        np.add.at(sums, inverse[start : start + step], part.astype(sums.dtype))
     values.verify()
     with np.errstate(over="ignore"):
-        return ArraySource(values.label, sums.astype(values.dtype) if is_float(values.dtype) else sums), rows
+        sums = sums.astype(arithmetic_dtype(values.dtype.name)) if is_float(values.dtype) else sums
+    return ArraySource(values.label, sums), rows
 
 
 def operand(container: Container, name: str) -> Operand:

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from opcli.checks.tolerance import is_stand_in
-from opcli.checks.windows import Windows, pieces, widened
+from opcli.checks.windows import Windows, pieces
 from opcli.engine.offsets import Offsets
-from opcli.host import Array, is_float
+from opcli.host import Array, is_float, widened
 from opcli.kernels import HUGE
 from opcli.storage.source import Source
 

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opcli.checks.magnitude import SHORTEST_ROW, Magnitudes
-from opcli.checks.windows import Windows, pieces, widened
-from opcli.host import Array, DType, Shape, is_float
+from opcli.checks.windows import Windows, pieces
+from opcli.host import Array, DType, Shape, is_float, widened
 from opcli.kernels import HUGE
 from opcli.storage.source import Source
 

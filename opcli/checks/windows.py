@@ -6,19 +6,12 @@ from typing import TypeVar
 
 import numpy as np
 
-from opcli.host import Array, is_float, threads
+from opcli.host import Array, threads, widened
 from opcli.storage.source import PLAIN, Access, Source
 
 T = TypeVar("T")
 WINDOW = 4 << 20  # entries that are read at a time
 PIECE = 128 << 10  # entries; the passes over one piece stay in the cache
-
-
-def widened(values: Array) -> Array:
-    """In a type that NumPy computes in at full speed."""
-    if values.dtype.itemsize == 2 and is_float(values.dtype):
-        return values.astype("f4")
-    return values if values.dtype.isnative else values.astype(values.dtype.newbyteorder())
 
 
 def pieces(count: int, row: int = 1) -> Iterator[slice]:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from opcli.errors import InputError
-from opcli.host import DType, named_dtype
+from opcli.host import DType, arithmetic_dtype
 from opcli.kernels.gpu.card import DeviceArray, open_card
 from opcli.kernels.gpu.launch import Stream, stream_of
 
@@ -18,7 +18,7 @@ DEFAULT_STREAM = 0
 
 @cache
 def _dtype_of(torch_dtype: object) -> DType:
-    return named_dtype(str(torch_dtype).removeprefix("torch."))
+    return arithmetic_dtype(str(torch_dtype).removeprefix("torch."))
 
 
 def _not_contiguous(name: str) -> InputError:

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from opcli.errors import InputError
-from opcli.host import Array, DType, Shape, is_float
+from opcli.host import Array, DType, Shape, is_bfloat16, is_float, widened
 
 FLOAT32, FLOAT64, INT32, INT64 = map(np.dtype, ("f4", "f8", "i4", "i8"))
 
@@ -22,14 +22,14 @@ def position(shape: Shape, entry: int) -> str:
 def _check_whole(rows: Array, label: str, shape: Shape, start: int, hint: str) -> None:
     if is_float(rows.dtype):
         digits = 8 if rows.dtype.name == "bfloat16" else np.finfo(rows.dtype).nmant + 1
-        values = rows if rows.dtype.itemsize > 2 else rows.astype(FLOAT32)
+        values = widened(rows)
         bad = (values != np.rint(values)) | (np.abs(values) > 2.0**digits)
     elif rows.dtype.kind == "u" and rows.dtype.itemsize == 8:
         digits, bad = 63, rows >= 2**63
     else:
         return
     if bad.any():
-        value = rows.flat[at := int(bad.argmax())]
+        value = widened(rows).flat[at := int(bad.argmax())]
         problem = "but an index is a whole number" + hint
         if float(value).is_integer():
             problem = (
@@ -47,5 +47,7 @@ def convert(rows: Any, dtype: DType, label: str, shape: Shape, start: int = 0, h
         _check_whole(rows, label, shape, start, hint)
     if rows.dtype != dtype or not (rows.flags.c_contiguous and rows.flags.aligned):
         with np.errstate(over="ignore", invalid="ignore"):
-            return np.array(rows, dtype, order="C")
+            return np.array(
+                widened(rows) if is_bfloat16(rows.dtype) and rows.dtype != dtype else rows, dtype, order="C"
+            )
     return rows

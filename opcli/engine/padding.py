@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from opcli.host import widened
 from opcli.kernels.launch import HOST, Launcher
 from opcli.kernels.primitives import Matrix, present, rank, team
 from opcli.kernels.scalars import last_at_most, team_sum
@@ -63,7 +64,7 @@ def on_host(job: Job, block: Block) -> Block:
     """As `aimed`, for any operator, and for NumPy to look at: its mask is checked, and no tensor lacks a row."""
     rows, block = (
         len(block.rows),
-        block.holding({name: np.asarray(value) for name, value in block.items() if hasattr(value, "shape")}),
+        block.holding({name: widened(np.asarray(value)) for name, value in block.items() if hasattr(value, "shape")}),
     )
     block.offsets = None if block.offsets is None else np.asarray(block.offsets)
     if MASK.name in block:

@@ -3,13 +3,11 @@
 import math
 from collections.abc import Mapping
 
-import numpy as np
-
 from opcli.engine.convert import FLOAT32, FLOAT64, INT32, INT64
 from opcli.engine.request import Request
 from opcli.engine.shapes import ROWS, SEQUENCES, Shapes
 from opcli.errors import MissingAttribute
-from opcli.host import DType, is_float
+from opcli.host import DType, is_float, native
 from opcli.ops.declare import GRAD, SPARSE, Kind, Role, Tensor
 from opcli.ops.losses import SEQUENCE_LOSS, SEQUENCE_ROWS, SHIFT
 from opcli.ops.plan import Plan, Slot, Specs, Step, agreed
@@ -17,7 +15,7 @@ from opcli.ops.plan import Plan, Slot, Specs, Step, agreed
 
 def _type_for(tensor: Tensor, given: DType, computed: DType) -> DType:
     """Kernels take 16-bit floats, int32 and a mask's truth values as they are stored."""
-    given = np.dtype(given.type)  # in native byte order
+    given = native(given)
     if tensor.kind is Kind.FLOAT:
         return given if computed == FLOAT32 and is_float(given) and given.itemsize == 2 else computed
     if tensor.kind is Kind.MASK and given.kind == "b":

@@ -19,7 +19,7 @@ from opcli.engine.planning import make_plan
 from opcli.engine.prefetch import open_shards
 from opcli.engine.shapes import SEQUENCES, fit, leading_axes
 from opcli.errors import InputError
-from opcli.host import Array
+from opcli.host import Array, widened
 from opcli.host.memory import format_size
 from opcli.ops.declare import MASK, Kind, Role, Tensor
 from opcli.ops.job import Job
@@ -131,7 +131,7 @@ def _lod(binding: Binding, sources: dict[str, Source], attrs: Mapping[str, Any])
 def _read_whole(tensor: Tensor, source: Source) -> Array:
     values = source.whole().reshape(-1, 1)
     source.verify()
-    return values if tensor.kind is Kind.FLOAT else convert(values, INT64, source.label, source.shape)
+    return widened(values) if tensor.kind is Kind.FLOAT else convert(values, INT64, source.label, source.shape)
 
 
 def prepare(binding: Binding) -> Prepared:
@@ -207,6 +207,9 @@ def with_table_rows(bound: Bound) -> Bound:
         if slot.tensor.role is Role.TABLE
     ]
     large = any(each.remote or (each.nbytes > bound.request.memory and not each.in_memory) for each in held)
+    for name, slot in plan.outputs.items():
+        if slot.tensor.role is Role.TABLE and not bound.sources[name.removesuffix("@GRAD")].in_memory:
+            large |= slot.shape[0] * slot.width * slot.dtype.itemsize > bound.request.memory
     if plan.operator.table_rows is None or not (plan.sparse or large):
         return bound
     return bound._replace(job=tables.narrowed(bound.job, blocks.of_indices(bound)))

@@ -1,7 +1,5 @@
 """Tables: held whole, cut down to the rows in use, or streamed in slabs; and their gradients written out again."""
 
-import mmap
-import tempfile
 import weakref
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,6 +16,7 @@ from opcli.kernels.tables import gather
 from opcli.ops.declare import GRAD, Role
 from opcli.ops.job import Block, Job, Slab
 from opcli.ops.plan import Slot, Step
+from opcli.storage.scratch import Scratch
 from opcli.storage.sink import Sink
 from opcli.storage.source import WINDOW, Access, Source
 from opcli.storage.spelling import sparse_names
@@ -96,19 +95,15 @@ class Streamed:
             gradient,
         )
         self._step = max(min(bound.request.memory // 2, SLAB) // max(blocks.row_bytes(self._slot, self._source), 1), 1)
-        if gradient:
-            self._scratch = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115 (it lives as long as this does)
-            weakref.finalize(self, self._scratch.close)
-            self._scratch.truncate(self._source.rows * gradient.width * gradient.dtype.itemsize + 1)
+        self._scratch = Scratch(name + GRAD, folder) if gradient else None
+
+    def _offset(self, row: int) -> int:
+        assert self._gradient
+        return row * self._gradient.width * self._gradient.dtype.itemsize
 
     def _sums(self, start: int, stop: int) -> Array:
-        assert self._gradient
-        width, dtype = self._gradient.width, self._gradient.dtype
-        offset, size = (rows * width * dtype.itemsize for rows in (start, stop - start))
-        lead = offset % mmap.ALLOCATIONGRANULARITY
-        return np.ndarray(
-            (stop - start, width), dtype, mmap.mmap(self._scratch.fileno(), lead + size + 1, offset=offset - lead), lead
-        )
+        assert self._gradient and self._scratch
+        return self._scratch.read(self._offset(start), (stop - start, self._gradient.width), self._gradient.dtype)
 
     def _ranges(self) -> Iterator[tuple[int, int]]:
         return (
@@ -118,16 +113,15 @@ class Streamed:
     def slabs(self, summing: bool = False) -> Iterator[Slab]:
         for start, stop in self._ranges():
             rows = self._source.read(start, stop, Access(self._bound.request.thread_count))
-            yield Slab(
-                start,
-                blocks.as_matrix(self._bound.job, self._slot, rows, start),
-                self._sums(start, stop) if summing else None,
-            )
+            sums = self._sums(start, stop) if summing else None
+            yield Slab(start, blocks.as_matrix(self._bound.job, self._slot, rows, start), sums)
+            if self._scratch and summing:
+                self._scratch.write(self._offset(start), sums)
         self._source.verify()
 
     def write_gradient(self, name: str, sink: Sink) -> None:
         for start, stop in self._ranges():
-            sink.write(name, start, self._sums(start, stop).copy())
+            sink.write(name, start, self._sums(start, stop))
 
 
 def _whole(bound: Bound, name: str, launcher: Launcher) -> Any:

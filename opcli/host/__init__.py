@@ -15,8 +15,23 @@ def distinct(values: Array) -> Array:
     return values[np.append(True, values[1:] != values[:-1])] if len(values) else values
 
 
+class bfloat(np.void):  # type: ignore[misc]
+    """NumPy names a type of this class after it and its size in bits."""
+
+
+BFLOAT16: DType = np.dtype((bfloat, 2))
+"""bfloat16 as files hold it. Kernels take it, and NumPy can move it but not compute with it: see `widened`.
+
+It spares a run the import of ml_dtypes, which takes longer than a small run does.
+"""
+
+
 def named_dtype(name: str) -> DType:
-    """NumPy itself knows no bfloat16, and the package that adds it is imported only for it."""
+    return BFLOAT16 if name == "bfloat16" else np.dtype(name)
+
+
+def arithmetic_dtype(name: str) -> DType:
+    """As `named_dtype`, but NumPy can compute with its bfloat16, which is that of ml_dtypes."""
     if name == "bfloat16":
         import ml_dtypes
 
@@ -24,5 +39,21 @@ def named_dtype(name: str) -> DType:
     return np.dtype(name)
 
 
+def is_bfloat16(dtype: DType) -> bool:
+    return dtype.type.__name__ in ("bfloat", "bfloat16")
+
+
 def is_float(dtype: DType) -> bool:
-    return dtype.kind == "f" or dtype.type.__name__ == "bfloat16"
+    return dtype.kind == "f" or is_bfloat16(dtype)
+
+
+def native(dtype: DType) -> DType:
+    return dtype if dtype.isnative else dtype.newbyteorder()
+
+
+def widened(values: Array) -> Array:
+    """In a type that NumPy computes in at full speed: in native byte order, and with 16-bit floats as float32."""
+    if is_bfloat16(values.dtype):
+        return np.asarray(np.left_shift(values.view(np.uint16), 16, dtype=np.uint32)).view(np.float32)
+    is_half = values.dtype.kind == "f" and values.dtype.itemsize == 2
+    return values.astype(np.float32 if is_half else native(values.dtype), copy=False)

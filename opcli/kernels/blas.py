@@ -4,7 +4,6 @@ The tiles follow from the shapes alone, and the library runs each on one thread.
 thread count.
 """
 
-from opcli.host.forks import ProcessSetting
 from collections.abc import Callable
 from functools import cache
 from itertools import pairwise, product
@@ -13,6 +12,7 @@ import numpy as np
 from threadpoolctl import ThreadpoolController
 
 from opcli.host import Array, threads
+from opcli.host.forks import ProcessSetting
 
 LEAST_WORK, MOST_WORK = 1 << 23, 1 << 29  # multiplications in a tile
 LEAST_TILES, LEAST_SIDE = 4, 32

@@ -9,10 +9,10 @@ import contextlib
 import hashlib
 import os
 import sys
-from opcli.host.forks import process_lock
 from collections.abc import Callable
 from functools import cache
 
+from opcli.host.forks import process_lock
 from opcli.kernels.signature import Kernel
 
 PACKAGE = os.path.dirname(os.path.dirname(os.path.realpath(__file__)))

@@ -7,10 +7,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from enum import Enum
 from functools import cache
-from opcli.host.forks import cached_property
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
+from opcli.host.forks import cached_property
 from opcli.ops.plan import Inferred, Specs, Survey
 
 if TYPE_CHECKING:

@@ -2,11 +2,11 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from opcli.host.forks import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from opcli.errors import InputError, MissingAttribute
 from opcli.host import DType, Shape
+from opcli.host.forks import cached_property
 
 if TYPE_CHECKING:
     from opcli.ops.declare import Operator, Tensor

@@ -15,7 +15,8 @@ import numpy as np
 
 from opcli.errors import InputError, NotNumbers
 from opcli.host import Array, DType, Shape, threads
-from opcli.storage.raw import LocalBytes, Raw, Scratch
+from opcli.storage.raw import LocalBytes, Raw
+from opcli.storage.scratch import Scratch
 from opcli.storage.source import WINDOW, Access, Container, Linear, Source, View, reading
 
 try:

@@ -11,6 +11,7 @@ from opcli.kernels.primitives import Matrix, copy_strided
 from opcli.storage.source import PLAIN, Access, Source
 
 MOST_AT_ONCE = 64 << 20  # bytes of chunks that are mapped or decoded together
+MOST_CHUNKS = 1 << 16  # that are looked up together
 LINES = 128  # that are copied from one chunk before the next; their part of the result stays in the cache
 # For each axis: where the box begins in its first chunk, its size, the chunk's size; and the strides in a chunk, in
 # the result (both in bytes) and in the list of chunks.
@@ -81,7 +82,7 @@ class Chunks(Source):
     def _fill(self, result: Array, ranges: list[range], access: Access) -> None:
         touched = self._touched(ranges)
         counts = list(map(len, touched))
-        if math.prod(counts) > 1 and math.prod(counts) * self.chunk_bytes > MOST_AT_ONCE:
+        if math.prod(counts) > min(max(MOST_AT_ONCE // self.chunk_bytes, 1), MOST_CHUNKS):
             axis = next(axis for axis, count in enumerate(counts) if count > 1)
             edge, whole = touched[axis][counts[axis] // 2] * self.chunk[axis], ranges[axis]
             for half in (range(whole.start, edge), range(edge, whole.stop)):

@@ -1,11 +1,11 @@
 """A folder as one input: its one-tensor files, and the tensors of its safetensors model, sharded or not."""
 
 import os
-from opcli.host.forks import cached_property
 from pathlib import Path
 from typing import Any
 
 from opcli.errors import InputError, NotNumbers
+from opcli.host.forks import cached_property
 from opcli.storage import files
 from opcli.storage.raw import LocalBytes
 from opcli.storage.safetensors import read_json

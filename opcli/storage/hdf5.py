@@ -3,7 +3,6 @@
 import errno
 import os
 import posixpath
-from opcli.host.forks import cached_property
 from typing import Any
 
 import h5py
@@ -11,8 +10,9 @@ import numpy as np
 from h5py import h5a, h5d, h5g, h5l, h5o, h5p
 
 from opcli.errors import InputError, NotNumbers
+from opcli.host.forks import cached_property
 from opcli.storage import hdf5_links, netcdf
-from opcli.storage.hdf5_datasets import open_dataset
+from opcli.storage.hdf5_datasets import is_plain_bitfield, open_dataset
 from opcli.storage.raw import Bytes, LocalBytes
 from opcli.storage.source import ArraySource, Container, Source, plain, reading, require_scalar
 
@@ -49,6 +49,15 @@ def _encoded(name: str) -> bytes:
 
 def _decoded(name: str | bytes) -> str:
     return name.decode(errors="surrogateescape") if isinstance(name, bytes) else name
+
+
+def _attribute(attrs: Any, name: bytes) -> Any:
+    attribute = attrs.get_id(name)
+    if attribute.shape is None or not is_plain_bitfield(attribute.get_type()):
+        return attrs[name]
+    values = np.empty(attribute.shape, attribute.dtype)
+    attribute.read(values, attribute.get_type())
+    return values
 
 
 class Group(Container):
@@ -149,7 +158,7 @@ class Group(Container):
     def attribute(self, name: str) -> Any:
         with reading(f"{self.label}: the attribute {name}"):
             try:
-                return plain(self._group.attrs[_encoded(name)])
+                return plain(_attribute(self._group.attrs, _encoded(name)))
             except TypeError as error:
                 raise NotNumbers(f"{self.label}: the attribute {name} has a type that opcli does not read") from error
 
@@ -194,7 +203,7 @@ class Group(Container):
         if plain(dataset.attrs.get("MATLAB_class")) == "char" and dataset.size < 1024:
             return dataset[()].astype("<u2").tobytes().decode("utf-16-le")
         require_scalar(self.label_of(name), dataset.shape)
-        return dataset[()]
+        return self.tensor(name).whole() if is_plain_bitfield(dataset.id.get_type()) else dataset[()]
 
     def close(self) -> None:
         super().close()

@@ -5,70 +5,24 @@ h5py decodes on one core and under a lock, so it is left only the chunks whose f
 
 import contextlib
 import math
-import threading
-from collections.abc import Callable
-from opcli.host.forks import cached_property
 from typing import Any
 
 import numpy as np
-from h5py import h5i, h5z
 
-from opcli.errors import InputError
 from opcli.host import Array, Shape, distinct, threads
-from opcli.kernels import native
-from opcli.kernels.primitives import Matrix
+from opcli.host.forks import cached_property
 from opcli.storage.chunks import Chunks
 from opcli.storage.hdf5_datasets import Library
-from opcli.storage.raw import Bytes, Scratch
+from opcli.storage.hdf5_filters import Pipeline
+from opcli.storage.hdf5_index import OFFSET, SIZE, SKIPPED, ChunkIndex
+from opcli.storage.raw import Bytes
+from opcli.storage.scratch import Scratch
 from opcli.storage.source import PLAIN, WINDOW, Access, Source, reading
 
 MOST_KEPT = 128 << 20  # bytes of decoded chunks; where a block touches more, they go to a scratch file
 LEAST_FOR_H5PY = 32 << 10  # bytes; it takes smaller chunks quicker all at once
-MOST_LISTED = 1 << 25  # chunks
+MOST_LISTED = 1 << 32  # chunks
 LARGEST_REQUEST = 4 << 20
-OFFSET, SIZE, SKIPPED = range(3)  # the columns of the index. A chunk that was never written has the size 0.
-ZSTD = 32015
-
-_decoders = threading.local()
-
-
-def interleave(start: int, stop: int, planes: Matrix, out: Matrix) -> None:
-    """Undo the shuffle filter, which stores byte k of every entry in plane k."""
-    for i in range(start, stop):
-        value = 0
-        for k in range(out.itemsize):
-            value |= planes[k, i] << (8 * k)
-        out[i] = value
-
-
-def _unshuffle(data: Any, size: int, itemsize: int) -> Any:
-    data = np.frombuffer(data, np.uint8)
-    count, out = len(data) // itemsize, np.empty_like(data)
-    whole = count * itemsize
-    native.call(interleave, True, 0, count, (data[:whole].reshape(itemsize, count), out[:whole].view(f"u{itemsize}")))
-    out[whole:] = data[whole:]
-    return out
-
-
-def _inflate(data: Any, size: int, itemsize: int) -> Any:
-    from zlib_ng import zlib_ng
-
-    return zlib_ng.decompress(data, bufsize=size)
-
-
-def _unzstd(data: Any, size: int, itemsize: int) -> Any:
-    if not hasattr(_decoders, "zstd"):
-        import zstandard
-
-        _decoders.zstd = zstandard.ZstdDecompressor()
-    return _decoders.zstd.decompress(data, 2 * size + 1024)
-
-
-CODECS: dict[int, Callable[[Any, int, int], Any]] = {
-    h5z.FILTER_DEFLATE: _inflate,
-    h5z.FILTER_SHUFFLE: _unshuffle,
-    ZSTD: _unzstd,
-}
 
 
 class Decoding(Chunks):
@@ -118,7 +72,7 @@ class Decoding(Chunks):
         if scratch is not None:
             for number, decoded in fresh.items():
                 self._unpacked[number] = scratch.size
-                scratch.write(scratch.size, decoded)
+                scratch.append(decoded)
             return mapped(scratch, np.array([self._unpacked[number] for number in listed]), self.chunk_bytes, needed)
         chunks = [fresh[number] if number in fresh else self._kept[number] for number in listed]
         for at in np.flatnonzero(numbers // math.prod(self.grid[1:]) == self._last_band).tolist():
@@ -146,44 +100,18 @@ def mapped(data: Bytes, offsets: Array, size: int, needed: int) -> tuple[Array, 
 class Indexed(Decoding):
     """Its chunks are found through the index, and decoded by the codecs' own libraries."""
 
-    def __init__(self, library: Library, chunk: Shape, filters: list[int], data: Bytes) -> None:
+    def __init__(self, library: Library, chunk: Shape, pipeline: Pipeline, data: Bytes) -> None:
         super().__init__(library, chunk)
-        self.filters, self.data = filters, data
+        self.pipeline = pipeline
+        self.data = data
 
     @cached_property
-    def _index(self) -> Array | None:
-        """None if the library's list of chunks does not agree with its own reads, as in some of its versions."""
-        dataset, found = self.library.dataset, list[Any]()
-        dataset.chunk_iter(lambda info: found.extend((*info[0], info[2], info[3], info[1])))
-        listed = np.array(found, np.int64).reshape(-1, len(self.shape) + 3)
-        corners, stored = listed[:, :-3], listed[:, -3:]
-        if (corners[:, :: self.order] >= self.shape).any() or (corners[:, :: self.order] % self.chunk).any():
-            return None
-        sample = np.linspace(0, len(listed) - 1, min(len(listed), 5)).astype(int)
-        expected = [self._direct(corners[at]) for at in sample]
-        for base in dict.fromkeys((0, self._user_block())):
-            places = [(int(stored[at, OFFSET]) + base, int(stored[at, SIZE])) for at in sample]
-            if (stored[:, :2].sum(1) + base <= self.data.size).all() and [
-                self.data.view(*place).tobytes() for place in places
-            ] == expected:
-                index = np.zeros((math.prod(self.grid), 3), np.int64)
-                index[np.ravel_multi_index(tuple((corners[:, :: self.order] // self.chunk).T), self.grid)] = (
-                    stored + np.array([base, 0, 0])
-                )
-                return index
-        return None
-
-    def _direct(self, corner: Array) -> bytes | None:
-        with contextlib.suppress(RuntimeError, OSError):
-            return bytes(self.library.dataset.read_direct_chunk(tuple(corner.tolist()))[1])
-        return None
-
-    def _user_block(self) -> int:
-        return int(h5i.get_file_id(self.library.dataset).get_create_plist().get_userblock())
+    def _index(self) -> ChunkIndex:
+        return ChunkIndex(self.library, self.chunk, self.grid, self.data)
 
     def stored(self, numbers: Array) -> Array | None:
-        """The index's rows for these chunks."""
-        return None if self._index is None else self._index[numbers]
+        """The index's rows for these chunks, or None if only h5py can find them."""
+        return self._index.rows(numbers) if self._index.is_usable else None
 
     def fetch(self, stored: Array) -> list[Array]:
         """The bytes of each chunk."""
@@ -191,47 +119,28 @@ class Indexed(Decoding):
         window = self.data.view(low, high - low, scattered=high - low > 2 * stored[:, SIZE].sum())
         return [window[offset - low : offset - low + size] for offset, size, _ in stored.tolist()]
 
-    def _decoded(self, data: Any, skipped: int) -> Array | None:
-        stored = len(data)
-        try:
-            for position, code in reversed(list(enumerate(self.filters))):
-                data = data if skipped >> position & 1 else CODECS[code](data, self.chunk_bytes, self.dtype.itemsize)
-        except Exception:  # h5py then either reads it or says what is wrong with it
-            return None
-        if self.chunk_bytes not in (len(data), stored):  # HDF5 would fill the rest with whatever follows in memory
-            raise InputError(f"{self.label} is damaged: a chunk holds {len(data):,} bytes, not {self.chunk_bytes:,}")
-        return np.frombuffer(data, np.uint8) if len(data) == self.chunk_bytes else None
+    def _is_for_h5py(self, number: int, size: int) -> bool:
+        return size == self.chunk_bytes and self.pipeline.may_be_unfiltered(self.corner(number)[:: self.order], size)
 
     def decode(self, numbers: Array, access: Access) -> dict[int, Array]:
+        chunks: dict[int, Array] = {}
+
+        def decode_some(some: list[tuple[int, Array, int]]) -> None:
+            for number, data, skipped in some:
+                if not self._is_for_h5py(number, len(data)):
+                    chunks[number] = self.pipeline.decode(data, skipped)
+
         with reading(self.label):
             if not len(numbers) or (stored := self.stored(numbers)) is None:
                 return super().decode(numbers, access)
             is_written = stored[:, SIZE] > 0
-            tasks = (
-                list(
-                    zip(
-                        numbers[is_written].tolist(),
-                        self.fetch(stored[is_written]),
-                        stored[is_written, SKIPPED].tolist(),
-                        strict=True,
-                    )
-                )
-                if is_written.any()
-                else []
-            )
-        chunks: dict[int, Any] = {}
-
-        def decode_some(some: list[tuple[int, Array, int]]) -> None:
-            chunks.update((number, self._decoded(data, skipped)) for number, data, skipped in some)
-
-        step = max((256 << 10) // self.chunk_bytes, 1)
-        threads.each(
-            (tasks[at : at + step] for at in range(0, len(tasks), step)),
-            decode_some,
-            access.threads if self.chunk_bytes >= 8192 else 1,
-        )
-        chunks |= {number: self.through_h5py(number) for number, chunk in chunks.items() if chunk is None}
-        if len(unwritten := numbers[~is_written].tolist()):
+            written, stored = numbers[is_written].tolist(), stored[is_written]
+            tasks = list(zip(written, self.fetch(stored) if written else [], stored[:, SKIPPED].tolist(), strict=True))
+            step = max((256 << 10) // self.chunk_bytes, 1)
+            batches = (tasks[at : at + step] for at in range(0, len(tasks), step))
+            threads.each(batches, decode_some, access.threads if self.chunk_bytes >= 8192 else 1)
+        chunks |= {number: self.through_h5py(number) for number in written if number not in chunks}
+        if unwritten := numbers[~is_written].tolist():
             chunks |= dict.fromkeys(unwritten, self._filled(unwritten[0]))
         return chunks
 
@@ -266,11 +175,10 @@ class Remote(Indexed):
 
     remote = True
 
-    def __init__(
-        self, library: Library, chunk: Shape, filters: list[int], data: Bytes, reader: Any, is_known: bool
-    ) -> None:
-        super().__init__(library, chunk, filters, data)
-        self._reader, self._is_known, self._ready = reader, is_known, dict[int, Array]()
+    def __init__(self, library: Library, chunk: Shape, pipeline: Pipeline, data: Bytes, reader: Any) -> None:
+        super().__init__(library, chunk, pipeline, data)
+        self._reader = reader
+        self._ready: dict[int, Array] = {}
 
     def stored(self, numbers: Array) -> Array:
         decoy, stored = np.empty(2 * self.chunk_bytes + 4096, np.uint8), np.zeros((len(numbers), 3), np.int64)
@@ -288,8 +196,8 @@ class Remote(Indexed):
     def fetch(self, stored: Array) -> list[Array]:
         return self._reader.fetch([(offset, size) for offset, size, _ in stored.tolist()], LARGEST_REQUEST)
 
-    def _decoded(self, data: Any, skipped: int) -> Array | None:
-        return super()._decoded(data, skipped) if self._is_known else None
+    def _is_for_h5py(self, number: int, size: int) -> bool:
+        return not (self.library.is_plain and self.pipeline.is_known) or super()._is_for_h5py(number, size)
 
     def decode(self, numbers: Array, access: Access) -> dict[int, Array]:
         ready = {number: self._ready[number] for number in numbers.tolist() if number in self._ready}
@@ -315,12 +223,11 @@ class Remote(Indexed):
         return taken
 
 
-def chunked(library: Library, chunk: Shape, filters: list[int], is_plain: bool, data: Bytes, reader: Any) -> Source:
-    # The shuffle filter alone cannot tell an edge chunk that was stored without filters, as a codec can.
-    is_known = is_plain and set(filters) <= CODECS.keys() and set(filters) != {h5z.FILTER_SHUFFLE}
+def chunked(library: Library, chunk: Shape, pipeline: Pipeline, data: Bytes, reader: Any) -> Source:
     if reader:
-        return Remote(library, chunk, filters, data, reader, is_known)
+        return Remote(library, chunk, pipeline, data, reader)
     decoding = Decoding(library, chunk)
-    if is_known and math.prod(decoding.grid) <= MOST_LISTED and hasattr(library.dataset, "chunk_iter"):
-        return (Indexed if filters else Unfiltered)(library, chunk, filters, data)
+    can_list = math.prod(decoding.grid) <= MOST_LISTED and hasattr(library.dataset, "chunk_iter")
+    if library.is_plain and pipeline.is_known and can_list:
+        return (Indexed if pipeline.filters else Unfiltered)(library, chunk, pipeline, data)
     return decoding if decoding.chunk_bytes >= LEAST_FOR_H5PY else library

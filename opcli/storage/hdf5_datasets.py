@@ -11,6 +11,7 @@ from h5py import h5d, h5s, h5t, h5z
 from opcli.errors import InputError, NotNumbers
 from opcli.host import Array, DType, buffers, memory, named_dtype
 from opcli.storage import hdf5_links
+from opcli.storage.hdf5_filters import Pipeline
 from opcli.storage.raw import Bytes, Fortran, Raw, is_transposed
 from opcli.storage.source import PLAIN, Access, Source, check_type, reading
 
@@ -18,11 +19,21 @@ SMALL = 1 << 20  # bytes; h5py reads this much sooner than a kernel loads
 BFLOAT16 = 15, 7, 8, 0, 7  # the sign's place, the exponent's place and size, and the fraction's
 
 
+def is_plain_bitfield(stored: Any) -> bool:
+    """Whether a type is a bitfield from bit 0, as PyTables' truth values are. HDF5 converts it to no integer."""
+    if not isinstance(stored, h5t.TypeBitfieldID):
+        return False
+    first_bit = int.from_bytes(stored.encode()[-4:-2], "little")  # its description ends with that and the precision
+    return first_bit == 0
+
+
 def _types(dataset: Any, label: str) -> tuple[DType, Any]:
     """The type that it is read as; and its type in the file, if its bytes there are those of that type."""
     stored = dataset.get_type()
     if isinstance(stored, h5t.TypeFloatID) and stored.get_size() == 2 and stored.get_fields() == BFLOAT16:
         return (named_dtype("bfloat16"), stored) if stored.get_order() == h5t.ORDER_LE else (np.dtype("f4"), None)
+    if is_plain_bitfield(stored):
+        return stored.dtype, stored
     try:
         dtype = stored.dtype
     except (TypeError, ValueError) as error:
@@ -45,8 +56,21 @@ class Library(Source):
     def __init__(self, dataset: Any, label: str, reverse: bool, dtype: DType, as_stored: Any) -> None:
         super().__init__(label, dataset.shape[:: -1 if reverse else 1], dtype)
         self.dataset, self.reverse, self._as_stored = dataset, reverse, as_stored
+        self.is_plain = as_stored is not None
+        """Its bytes in the file are those of its type."""
+        self.pipeline: Pipeline | None = None
         self.sources: list[Any] = []
-        """The files behind a virtual dataset, held open."""
+        """The datasets behind a virtual one, held open."""
+        self._sources_checked = False
+
+    def _check_chunks(self, box: list[slice]) -> None:
+        if self.pipeline:
+            self.pipeline.check(self.dataset, box)
+        if not self._sources_checked:
+            for source in self.sources:
+                if source.chunks:
+                    Pipeline.of(source.id).check(source.id, [slice(0, size) for size in source.shape])
+            self._sources_checked = True
 
     def read(self, start: int, stop: int, access: Access = PLAIN) -> Array:
         return self.box((slice(start, stop),), access)
@@ -61,6 +85,7 @@ class Library(Source):
                 spaces = h5s.create_simple(values.shape), self.dataset.get_space()
                 spaces[1].select_hyperslab(tuple(part.start for part in parts), values.shape)
             if values.size:
+                self._check_chunks(parts)
                 values.view(np.uint8)[...] = 0  # HDF5 may leave what was never written as it finds it
                 self.dataset.read(*spaces, values, self._as_stored)
         return values.T if self.reverse else values
@@ -101,11 +126,11 @@ def open_dataset(dataset: Any, label: str, reverse: bool, data: Bytes, reader: A
         filters, chunk = _filters(properties, label), properties.get_chunk()[:: -1 if reverse else 1]
         memory.require(2 * math.prod(chunk) * dtype.itemsize, f"one chunk of {label}")
         library.storage = ", ".join([f"chunks {'×'.join(map(str, chunk))}", *filters.values()])
+        library.pipeline = Pipeline.of(dataset)
         if library.nbytes > SMALL or (reader and library.nbytes):
             from opcli.storage.hdf5_chunks import chunked
 
-            codes = [properties.get_filter(at)[0] for at in range(properties.get_nfilters())]
-            return chunked(library, chunk, codes, as_stored is not None, data, reader)
+            return chunked(library, chunk, library.pipeline, data, reader)
     elif as_stored is not None and dataset.get_storage_size() and (offset := dataset.get_offset()) is not None:
         if is_transposed(library.shape, reverse):
             return Fortran(Raw(label, dataset.shape, dtype, data, offset))

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from opcli.errors import InputError
-from opcli.host import Array, is_float
+from opcli.host import Array, arithmetic_dtype, is_float, widened
 from opcli.storage.source import Decoded, Source
 
 
@@ -25,7 +25,8 @@ def unpacked(source: Source, attrs: Mapping[str, Any]) -> Source:
     is_unsigned = source.dtype.kind == "i" and str(attrs.get("_Unsigned")).strip("b'").lower() == "true"
 
     def filled(stored: Array) -> Array:
-        return np.isin(stored, np.array(fills).astype(stored.dtype) if is_float(stored.dtype) else fills)
+        rounded = np.array(fills).astype(arithmetic_dtype(stored.dtype.name)) if is_float(stored.dtype) else fills
+        return np.isin(widened(stored), rounded)
 
     # Integers that only might be filled, as labels often are, stay integers unless one is.
     if not (len(scale) or len(offset) or is_unsigned) and (
@@ -36,7 +37,7 @@ def unpacked(source: Source, attrs: Mapping[str, Any]) -> Source:
     dtype = np.dtype("f4" if given and all(is_float(each) and each.itemsize <= 4 for each in given) else "f8")
 
     def decode(stored: Array) -> Array:
-        values = (stored.view(stored.dtype.str.replace("i", "u")) if is_unsigned else stored).astype(dtype)
+        values = (stored.view(stored.dtype.str.replace("i", "u")) if is_unsigned else widened(stored)).astype(dtype)
         values *= scale.astype(dtype) if len(scale) else 1
         values += offset.astype(dtype) if len(offset) else -0.0
         if fills:

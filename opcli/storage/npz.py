@@ -4,15 +4,16 @@ import math
 import os
 import struct
 import zipfile
-from opcli.host.forks import cached_property
 from typing import Any
 
 import numpy as np
 
-from opcli.errors import InputError, NotNumbers
+from opcli.errors import Damaged, InputError, NotNumbers
 from opcli.host import Array, buffers
+from opcli.host.forks import cached_property
 from opcli.storage.npy import Header, read_header
-from opcli.storage.raw import Fortran, LocalBytes, Raw, Scratch
+from opcli.storage.raw import Fortran, LocalBytes, Raw
+from opcli.storage.scratch import Scratch
 from opcli.storage.source import WINDOW, Access, ArraySource, Container, Linear, Source, reading, require_scalar
 
 SMALL = 1 << 20  # bytes; such a member is read, and its checksum verified, as soon as it is opened
@@ -48,7 +49,7 @@ class Stored(Raw):
         super().verify()
         self._sum_up_to(self._end)
         if self._crc != self._expected:
-            raise InputError(f"{self.label} is damaged: it fails its checksum (CRC-32)")
+            raise Damaged(f"{self.label} is damaged: it fails its checksum (CRC-32)")
 
 
 class Compressed(Linear):
@@ -102,7 +103,7 @@ class Unpacked(Compressed):
         scratch = Scratch(self.label)
         with reading(self.label), self._archive.open(self._info) as stream:
             while data := stream.read(SMALL):
-                scratch.write(scratch.size, data)
+                scratch.append(data)
         self._verified = True
         return Raw(self.label, self.shape, self.dtype, scratch, self._header.length)
 
@@ -162,7 +163,7 @@ class Npz(Container):
         claimed = header.length + Source(label, header.shape, header.dtype).nbytes
         ratio = {zipfile.ZIP_STORED: 1, zipfile.ZIP_DEFLATED: MOST_DEFLATED}.get(info.compress_type, math.inf)
         if min(header.shape, default=0) < 0 or not claimed <= info.file_size <= ratio * self._data.size:
-            raise InputError(
+            raise Damaged(
                 f"{label} is damaged or cut short: its header claims the shape {list(header.shape)}, "
                 "which is more than the file holds"
             )

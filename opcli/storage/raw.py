@@ -5,18 +5,15 @@ import math
 import mmap
 import os
 import sys
-import tempfile
 from collections.abc import Sequence
-from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 
-from opcli.errors import InputError
+from opcli.errors import Damaged
 from opcli.host import Array, DType
 from opcli.host.memory import format_size
 from opcli.storage.chunks import Chunks
-from opcli.storage.sink import write_at
 from opcli.storage.source import PLAIN, WINDOW, Access, Linear, Source, reading
 from opcli.storage.versions import Version
 
@@ -58,31 +55,12 @@ class LocalBytes:
         return np.frombuffer(window, np.uint8, size, lead)
 
 
-class Scratch(LocalBytes):
-    """A nameless file in the temporary folder, for what must be unpacked before it can be read in any order."""
-
-    def __init__(self, label: str) -> None:
-        with tempfile.TemporaryFile() as file:
-            super().__init__(Version(Path(tempfile.gettempdir()), os.dup(file.fileno())))
-        self.version, self._label = None, label
-
-    def write(self, offset: int, data: Any) -> None:
-        try:
-            write_at(self.fd, offset, data)
-        except OSError as error:
-            raise InputError(
-                f"{self._label} cannot be unpacked into {tempfile.gettempdir()}: "
-                f"{error.strerror}. Set TMPDIR to a folder with room"
-            ) from error
-        self.size = max(self.size, offset + len(data))
-
-
 class Raw(Linear):
     def __init__(self, label: str, shape: Sequence[int], dtype: DType, data: Bytes, offset: int) -> None:
         super().__init__(label, shape, dtype)
         self.data, self.offset, self.gap, self.concurrency = data, offset, data.gap, data.concurrency
         if min(self.shape, default=0) < 0 or offset + self.nbytes > data.size:
-            raise InputError(
+            raise Damaged(
                 f"{label} is damaged or cut short: its header claims the shape {list(shape)}, "
                 f"but the file holds only {format_size(max(data.size - offset, 0))} for it"
             )

@@ -17,7 +17,7 @@ from urllib.parse import unquote, urlsplit
 
 import numpy as np
 
-from opcli.errors import InputError
+from opcli.errors import Damaged, InputError
 from opcli.host import Array
 from opcli.storage.versions import Version
 
@@ -254,5 +254,5 @@ class RemoteBytes:
             return data
 
         if offset + size > self.size:
-            raise InputError(f"the shard {self.label} is damaged or cut short")
+            raise Damaged(f"the shard {self.label} is damaged or cut short")
         return np.frombuffer(self._retried(read) if size else b"", np.uint8)

@@ -3,7 +3,6 @@
 import gc
 import io
 import os
-from opcli.host.forks import ProcessSetting
 from bisect import bisect_right
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -12,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from opcli.host import Array, threads
+from opcli.host.forks import ProcessSetting
 from opcli.storage.raw import Bytes
 
 PAGE = 1024  # small reads are rounded to this, and kept

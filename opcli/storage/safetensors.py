@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from opcli.errors import InputError, NotNumbers
+from opcli.errors import Damaged, NotNumbers
 from opcli.host import named_dtype
 from opcli.storage.raw import Bytes, Raw
 from opcli.storage.source import Container, Source, reading
@@ -71,7 +71,7 @@ class Safetensors(Container):
         begin, end = entry["data_offsets"]
         source = Raw(label, entry["shape"], named_dtype(TYPES[entry["dtype"]]), self._data, self._start + begin)
         if source.nbytes != end - begin:
-            raise InputError(f"{label} is damaged: {end - begin:,} bytes do not have the shape {entry['shape']}")
+            raise Damaged(f"{label} is damaged: {end - begin:,} bytes do not have the shape {entry['shape']}")
         return source
 
 

@@ -11,7 +11,7 @@ from urllib.parse import unquote, urlsplit
 import numpy as np
 
 from opcli.errors import InputError
-from opcli.host import Array
+from opcli.host import Array, native, widened
 from opcli.storage.files import FORMATS, Files, format_of, is_url, open_as
 from opcli.storage.remote import RemoteBytes, redacted
 from opcli.storage.remote_file import collector_paused
@@ -90,7 +90,7 @@ class Sharded(Source):
                     f"{shard.source.label} has the shape {list(shard.source.shape)}, and {first.label} "
                     f"{list(first.shape)}: the shards of {name} must have rows of one width"
                 )
-        types = {np.dtype(shard.source.dtype.type) for shard in shards}
+        types = {native(shard.source.dtype) for shard in shards}
         if len(types) > 1 and np.dtype(np.uint16) in types:
             raise InputError(
                 f"some shards of {name} are uint16, which may stand for bfloat16, and some are "
@@ -110,7 +110,8 @@ class Sharded(Source):
         for shard, start, begin, end in zip(self.shards, self.starts, cuts, cuts[1:], strict=False):
             if end > begin:
                 with shard.fetching():
-                    taken[begin:end] = shard.source.take(rows[begin:end] - start, access)
+                    part = shard.source.take(rows[begin:end] - start, access)
+                taken[begin:end] = part if part.dtype == self.dtype else widened(part)
                 shard.source.verify()
                 if shard.container.remote:
                     shard.container.remote.check_unchanged()

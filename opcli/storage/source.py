@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opcli.errors import InputError, NotNumbers
-from opcli.host import Array, DType, Shape, memory, named_dtype, threads
+from opcli.errors import Damaged, InputError, NotNumbers
+from opcli.host import BFLOAT16, Array, DType, Shape, is_bfloat16, memory, threads, widened
 from opcli.storage.spelling import level_of, normal, sparse_names
 from opcli.storage.versions import Version
 
@@ -21,8 +21,7 @@ RAGGED = (
 
 
 def check_type(label: str, dtype: DType) -> None:
-    name = dtype.type.__name__
-    if (dtype.kind in "biuf" and dtype.itemsize <= 8 and "float8" not in name) or name == "bfloat16":
+    if (dtype.kind in "biuf" and dtype.itemsize <= 8 and "float8" not in dtype.type.__name__) or is_bfloat16(dtype):
         return
     if dtype.kind == "f":
         raise NotNumbers(
@@ -53,7 +52,9 @@ def reading(label: str) -> Iterator[None]:
     except Exception as error:
         if isinstance(error, OSError) and error.errno:
             raise InputError(f"{label} cannot be read: {error.strerror}") from error
-        raise InputError(f"{label} is damaged or cut short: {error or type(error).__name__}") from error
+        if isinstance(error, NotImplementedError):
+            raise InputError(f"{label} is stored in a way that cannot be read: {error}") from error
+        raise Damaged(f"{label} is damaged or cut short: {error or type(error).__name__}") from error
 
 
 class Access(NamedTuple):
@@ -266,8 +267,7 @@ class Decoded(View):
 
 def as_bfloat16(source: Source) -> Source:
     """Entries of 16 bits, as the bfloat16 that they are."""
-    dtype = named_dtype("bfloat16")
-    return Decoded(source, dtype, lambda bits: (bits if bits.dtype.isnative else bits.astype("=u2")).view(dtype))
+    return Decoded(source, BFLOAT16, lambda bits: widened(bits).view(BFLOAT16))
 
 
 class ArraySource(Source):
@@ -393,6 +393,7 @@ class Container:
 def plain(value: Any) -> Any:
     """NumPy's scalars, one-element arrays and bytes as Python's numbers and text."""
     if isinstance(value, np.ndarray | np.generic):
+        value = widened(np.asarray(value)) if is_bfloat16(value.dtype) else value
         value = value.item() if value.size == 1 else [plain(item) for item in np.ravel(value)]
     return value.decode(errors="replace") if isinstance(value, bytes) else value
 

@@ -10,6 +10,7 @@ from llvmlite import ir
 from numba.core import cgutils, compiler, registry, types
 from numba.core.compiler_lock import global_compiler_lock
 
+from opcli.host import named_dtype
 from opcli.kernels import LANES
 from opcli.kernels.compiler import functions, lanes, memory
 from opcli.kernels.compiler.matrix import numba_type
@@ -70,11 +71,11 @@ class _Unpacker:
         self.require(self.field(item, NDIM, I32), I32(described.ndim))
         flags = I32(C_CONTIGUOUS | ALIGNED)
         self.require(self.builder.and_(self.field(item, FLAGS, I32), flags), flags)
-        descriptor, dtype = self.field(item, DESCRIPTOR, OBJECT), np.dtype(described.dtype)
+        descriptor, dtype = self.field(item, DESCRIPTOR, OBJECT), named_dtype(described.dtype)
         self.require(self.field(descriptor, KIND, I8), I8(ord(dtype.kind)))
         self.require(self.field(descriptor, ITEMSIZE, I64), I64(dtype.itemsize))
         self.require(self.field(descriptor, BYTE_ORDER, I8), I8(ord(np.dtype("f4").newbyteorder().byteorder)), "!=")
-        if dtype.kind not in "iu":  # two characters name a 64-bit integer
+        if dtype.kind not in "iuV":  # two characters each name a 64-bit integer and bfloat16
             self.require(self.field(descriptor, CHAR, I8), I8(ord(dtype.char)))
         shape = self.field(item, SHAPE, OBJECT)
         columns = self.field(shape, 8, I64) if described.ndim == 2 else I64(1)

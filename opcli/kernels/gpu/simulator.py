@@ -10,13 +10,15 @@ from typing import Any
 import numpy as np
 from numba import cuda
 
+from opcli.host import arithmetic_dtype
 from opcli.kernels.gpu.driver import Driver, Launch, Product, Variant
 from opcli.kernels.signature import ArrayType, Kernel, Translator, TupleType
 
 
-def _view(address: int, shape: tuple[int, ...], dtype: Any) -> Any:
-    size = math.prod(shape) * np.dtype(dtype).itemsize
-    return np.ndarray(shape, dtype, (ctypes.c_char * size).from_address(address) if size else None)
+def _view(address: int, shape: tuple[int, ...], type_name: str) -> Any:
+    dtype = arithmetic_dtype(type_name)
+    size = math.prod(shape) * dtype.itemsize
+    return np.ndarray(shape, dtype, memoryview((ctypes.c_char * size).from_address(address)) if size else None)
 
 
 class _Vector(np.ndarray):
@@ -153,7 +155,7 @@ class Simulator(Driver):
                 with np.errstate(all="ignore"):
                     for item in range(cuda.grid(1), items, cuda.gridsize(1)):
                         if body(item, *args):
-                            _view(fault, (1,), np.int64)[0] = item
+                            _view(fault, (1,), "i8")[0] = item
 
             entry[blocks, teams]()
 

@@ -1,9 +1,10 @@
 PYTHON ?= python3
 VENV ?= .venv
 FIGURES ?= out/gpu-check
+FLOORS ?= .venv-floors
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint gpu-check clean
+.PHONY: demo test test-floors lint gpu-check clean
 
 demo: $(VENV)/.installed
 	mkdir -p out
@@ -12,6 +13,13 @@ demo: $(VENV)/.installed
 
 test: $(VENV)/.installed-test
 	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal
+
+# The lowest version that pyproject.toml declares of each dependency, in an environment of its own.
+test-floors:
+	$(PYTHON) -m venv $(FLOORS)
+	$(PYTHON) tests/floors.py arrow remote cluster plot >$(FLOORS)/floors.txt
+	$(FLOORS)/bin/python -m pip install --quiet --requirement $(FLOORS)/floors.txt hypothesis pytest pytest-xdist safetensors
+	$(FLOORS)/bin/python -m pytest -n auto --maxprocesses 4 --quiet -m floors
 
 lint: $(VENV)/.installed-test
 	$(BIN)/ruff check .
@@ -24,7 +32,7 @@ gpu-check:
 	$(PYTHON) tests/gpu_check.py $(FIGURES)
 
 clean:
-	rm -rf $(VENV) .servers out build dist *.egg-info
+	rm -rf $(VENV) $(FLOORS) .servers out build dist *.egg-info
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -1,10 +1,19 @@
-"""Writers of the formats that opcli only reads."""
+"""Writers of the formats that opcli only reads, and a check of what it reads."""
 
 import struct
+from itertools import pairwise
+from pathlib import Path
 
 import h5py
 import numpy as np
+import pyarrow as pa
+import pyarrow.feather
+import pyarrow.parquet as pq
 from helpers import save
+
+from opcli.host import widened
+from opcli.storage.files import Files
+from opcli.storage.source import Access
 
 
 def _varint(value):
@@ -46,3 +55,28 @@ def virtual(x, others):
     with h5py.File(save("in.h5", others), "r+") as file:
         file.create_virtual_dataset("X", layout)
     return "in.h5"
+
+
+def write_table(name, columns):
+    table = pa.table(columns)
+    if name.endswith(".parquet"):
+        pq.write_table(table, name, row_group_size=2)
+    elif name.endswith(".feather"):
+        pyarrow.feather.write_feather(table, name, compression="zstd", chunksize=2)
+    else:
+        with pa.ipc.new_stream(name, table.schema) as writer:
+            writer.write_table(table, 2)
+    return name
+
+
+def assert_reads_as(path, name, expected, rng):
+    with Files() as files:
+        source, access = files.file(Path(path)).tensor(name), Access(int(rng.integers(1, 4)))
+        np.testing.assert_array_equal(widened(source.whole()), expected)
+        for axes in range(1, expected.ndim + 1):
+            flat, merged = expected.reshape(-1, *expected.shape[axes:]), source.merged(axes)
+            cuts = np.unique(rng.integers(0, len(flat) + 1, 6)).tolist()
+            for start, stop in (*pairwise(cuts), (0, cuts[0])):
+                np.testing.assert_array_equal(widened(merged.read(start, stop, access)), flat[start:stop])
+        rows = np.unique(rng.integers(0, len(expected), 5))
+        np.testing.assert_array_equal(widened(source.take(rows, access)), expected[rows])

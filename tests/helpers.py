@@ -176,3 +176,11 @@ def assert_recorded(actual, path, group):
     # Paddle rounds the sampler's probabilities to float32, and cancels in float32 losses.
     single = any(value.dtype == np.float32 for value in expected.values())
     assert_close(actual, expected, 4 if single else 1e6 if "Probabilities" in expected else 40)
+
+
+def survives_damage(*paths, trials):
+    """Each damaged copy of these files is read or refused, in a process with little memory and time."""
+    command = [sys.executable, ROOT / "tests" / "fuzz.py", str(trials), *paths]
+    done = subprocess.run(command, env=environment(OPENBLAS_NUM_THREADS=1), capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout[-300:] + done.stderr
+    return json.loads(done.stdout.splitlines()[-1])

@@ -91,6 +91,7 @@ def test_a_peer_that_disagrees_gets_no_ratio(monkeypatch):
     assert cli(*ONE, "--against", "numpy", "--json", status=1).json["rows"][0]["peers"]["numpy"]["speedup"] is None
 
 
+@pytest.mark.floors
 def test_sweeps_baselines_and_charts():
     sweep = "bench", "shard-index", "--workload", "column", "--rows", "10,20", "--threads", "1,2", "--seconds", 0
     old = cli(*sweep, "--json").json

@@ -16,7 +16,7 @@ from test_batches import batches
 
 from opcli.engine import cluster
 
-pytestmark = pytest.mark.usefixtures("here")
+pytestmark = [pytest.mark.usefixtures("here"), pytest.mark.floors]
 DASK, UNSEEN = (
     [sys.executable, "-m", "dask"],
     ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"],

@@ -1,7 +1,10 @@
 """Nothing is lost, whatever happens to a run; and memory stays within its bounds."""
 
+import cProfile
+import errno
 import multiprocessing
 import os
+import pstats
 import resource
 import shutil
 import signal
@@ -16,8 +19,10 @@ import numpy as np
 import pytest
 from files import virtual
 from helpers import COMMAND, POOL, POOLED, ROOT, cli, environment, finish, load, refused, run, save, spawn
+from safetensors.numpy import save_file
 
 import opcli
+from opcli.host import arithmetic_dtype
 from opcli.storage.atomic import atomic, sweep
 
 pytestmark = pytest.mark.usefixtures("here")
@@ -212,12 +217,53 @@ def test_without_any_place_for_a_cache(here):
     assert load("in.sequence-pool.h5")["Out"].tolist() == POOLED
 
 
-def test_a_run_whose_kernels_are_cached_loads_neither_numba_nor_what_other_formats_need():
-    run("sequence-pool", save("in.h5", POOL))
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_run_whose_kernels_are_cached_loads_neither_numba_nor_what_other_formats_need(dtype):
+    save_file({**POOL, "X": POOL["X"].astype(arithmetic_dtype(dtype))}, "in.safetensors")
+    assert run("sequence-pool", "in.safetensors")["Out"].tolist() == POOLED
     script = "import sys; from opcli.cli import invoke; invoke(sys.argv[1:]); print(*sys.modules)"
-    command = [sys.executable, "-c", script, "run", "sequence-pool", save("in.h5", POOL), "-q"]
+    command = [sys.executable, "-c", script, "run", "sequence-pool", "in.safetensors", "-q"]
     loaded = set(subprocess.check_output(command, env=environment(), text=True).split())
+    assert "llvmlite" in loaded
+    assert not {"numba", "torch", "pyarrow", "cuda.bindings", "hdf5plugin", "ml_dtypes", "fsspec"} & loaded
+
+
+@pytest.mark.parametrize("name", ["out.h5", "out.npz"])
+def test_a_cut_output_is_called_cut(name):
+    run("sequence-pool", source := save("in.h5", POOL), to=name)
+    os.truncate(name, os.path.getsize(name) // 2)
     assert (
-        "llvmlite" in loaded
-        and not {"numba", "torch", "pyarrow", "cuda.bindings", "hdf5plugin", "ml_dtypes", "fsspec"} & loaded
+        f"{name} is damaged or cut short" in cli("run", "sequence-pool", source, "-o", name, "--resume", status=2).err
     )
+
+
+def test_the_dense_gradient_of_a_large_table():
+    np.lib.format.open_memmap("w.npy", "w+", "f4", (2_000_000, 128))
+    args = "embedding-pool", str(save("in.npz", {"Ids": np.arange(0, 2_000_000, 999), "lod": [0, 2003]})), "--grad-ones"
+    cli("run", *args, "-i", "W=w.npy", "--no-output")
+    assert peak_megabytes("run", *args, "-i", "W=w.npy", "-o", "out.h5") < 300
+    with h5py.File("out.h5") as file:
+        np.testing.assert_allclose(file["W@GRAD"][998:1001, 0], [0, 1 / 2003, 0])
+
+
+def test_a_scratch_file_without_room_is_a_refusal(monkeypatch):
+    def full(*args):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    tensors = {"X": np.ones((2, 8)), "W": np.ones((500, 8), "f4"), "Label": [0, 1]}
+    monkeypatch.setattr(os, "pwrite", full)
+    with pytest.raises(opcli.InputError, match=r"No space left.*TMPDIR"):
+        opcli.run("linear-cross-entropy", tensors, grad_ones=True, memory="4K")
+
+
+def test_the_work_for_a_group_does_not_grow_with_the_groups():
+    def calls(count):
+        layer = {"X": POOL["X"], "W": POOL["X"], "Label": [0, 1, 2], "fc.weight": POOL["X"], "fc.bias": [1, 2, 3]}
+        source = save("in.h5", {f"step_{at}/{name}": value for at in range(count) for name, value in layer.items()})
+        with cProfile.Profile() as profile:
+            cli("run", "linear-cross-entropy", f"{source}:/step_*", "--no-output", "-q")
+            cli("inspect", source, "-q")
+        return pstats.Stats(profile).total_calls / count
+
+    calls(1)
+    assert calls(80) < 1.05 * calls(10)

@@ -140,8 +140,9 @@ def compare_containers(actual: Container | None, expected: Container, given: Tol
     comparison = Comparison(actual.label if actual else "", expected.label)
     for path, group in walk.groups(expected):
         twin = actual
-        for step in filter(None, path.split("/")):
-            twin = twin.group(step) if twin and twin.locate(step) and twin.is_group(step) else None
+        if actual and path:
+            found = actual.locate(path.removesuffix("/"))
+            twin = found[0].group(found[1]) if found and found[0].is_group(found[1]) else None
         _compare_group(comparison, path, twin, group, given)
         for container in filter(None, (group, twin)):
             container.release()

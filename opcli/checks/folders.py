@@ -1,6 +1,5 @@
 """What `compare` holds against what: two files, or two folders file by file."""
 
-import os
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -8,7 +7,9 @@ from opcli import ops
 from opcli.checks.compare import Comparison, compare_containers
 from opcli.checks.tolerance import Tolerance
 from opcli.errors import InputError, UnknownFormat
-from opcli.storage.files import SUFFIXES, Files, Location, natural, stem
+from opcli.storage.files import Files, Location, stem
+from opcli.storage.formats import SUFFIXES, is_named_like_tensors
+from opcli.storage.listing import files_below
 from opcli.storage.source import Container
 
 
@@ -17,20 +18,6 @@ class Comparisons:
     files: list[Comparison] = field(default_factory=list)
     passed_over: dict[str, str] = field(default_factory=dict)
     """Files of a folder, each with the reason."""
-
-
-def _listing(folder: Path) -> list[Path]:
-    """Every file below it, also behind a link, unless that leads back up."""
-
-    def refuse(error: OSError) -> None:
-        raise InputError(f"{error.filename} cannot be listed: {error.strerror}") from error
-
-    found = []
-    for top, below, names in os.walk(folder, onerror=refuse, followlinks=True):
-        above = {each.resolve() for each in (Path(top), *Path(top).parents)}
-        below[:] = [name for name in below if Path(top, name).resolve() not in above]
-        found += [Path(top, name) for name in names]
-    return sorted(found, key=lambda path: natural(str(path)))
 
 
 def _twin(folder: Path, relative: Path, inside: str) -> Path | None:
@@ -51,18 +38,18 @@ def _within(files: Files, path: Path, inside: str) -> Container | None:
 
 
 def _why_not(files: Files, path: Path, inside: str) -> str:
-    """A file that is named like one of tensors must open. ._x is what macOS leaves beside x."""
+    """A file that is named like one of tensors must open."""
     try:
         return "" if _within(files, path, inside) else f"it has no {inside}"
     except UnknownFormat:
-        if path.suffix.lower() in SUFFIXES and not path.name.startswith("._"):
+        if is_named_like_tensors(path):
             raise
         return "it is in no format that opcli reads"
 
 
 def _folders(actual: Location, expected: Location, given: Tolerance) -> Comparisons:
     found, used, twins = Comparisons(), set(), set()
-    for path in _listing(expected.path):
+    for path in files_below(expected.path):
         relative = path.relative_to(expected.path)
         with Files() as files:
             if reason := _why_not(files, path, expected.inside):
@@ -79,7 +66,7 @@ def _folders(actual: Location, expected: Location, given: Tolerance) -> Comparis
                 found.files[-1].actual or f"{Location(actual.path / relative, actual.inside)} (missing)"
             )
     used |= twins
-    extra = (path for path in _listing(actual.path) if path not in used)
+    extra = (path for path in files_below(actual.path) if path not in used)
     found.passed_over |= {str(path): f"{expected.path} has no such file" for path in extra}
     return found
 

@@ -12,7 +12,7 @@ from opcli.checks.statistics import Level, Statistics, first_bad, lengths, seque
 from opcli.engine.bind import Binding
 from opcli.engine.prepare import check_written, prepare
 from opcli.engine.request import Request
-from opcli.errors import InputError, MissingAttribute, NotNumbers
+from opcli.errors import Damaged, InputError, MissingAttribute, NotNumbers
 from opcli.host import Shape
 from opcli.ops.declare import MASK, Kind, Tensor
 from opcli.ops.job import Job
@@ -31,6 +31,8 @@ class TensorInfo:
     lod: list[Level] = field(default_factory=list)
     note: str = ""
     damaged: bool = False
+    refused: bool = False
+    """It should be a tensor, and cannot be read."""
 
 
 @dataclass
@@ -58,11 +60,31 @@ class Finding:
     """At each LoD level, from the outermost."""
 
 
+def _groups_in(container: Container) -> Iterator[Container]:
+    for _, group in walk.groups(container):
+        yield group
+        group.release()
+
+
 def each_group(text: str, files: Files) -> Iterator[Container]:
     for location in files.expand(text)[0]:
-        for _, group in walk.groups(files.container(location, shared=False)):
-            yield group
-            group.release()
+        yield from _groups_in(files.container(location, shared=False))
+
+
+def _every_group(text: str, files: Files, unreadable: list[InputError]) -> Iterator[Container]:
+    """As `each_group`, but a folder stands for every file in and below it."""
+    location = files.parse(text)
+    if location.inside.strip("/") or not location.path.is_dir():
+        yield from each_group(text, files)
+        return
+    from opcli.storage.folder import each_file
+
+    for file in each_file(location.path):
+        if isinstance(file, InputError):
+            unreadable.append(file)
+        else:
+            with contextlib.closing(file):
+                yield from _groups_in(file)
 
 
 def _open(group: Container, name: str) -> Source:
@@ -80,7 +102,9 @@ def _describe(lods: walk.Lods, name: str) -> TensorInfo:
         if source.sparse:
             info.note = f"{name} is row-sparse: {source.rows:,} of {source.sparse.height:,} rows"
     except InputError as error:
-        info.note, info.damaged = str(error), not isinstance(error, NotNumbers) and info.statistics is None
+        info.note = str(error)
+        info.refused = not isinstance(error, NotNumbers) and info.statistics is None
+        info.damaged = info.refused and isinstance(error, Damaged)
     return info
 
 
@@ -155,14 +179,14 @@ def describe(group: Container, files: Files) -> GroupInfo:
 def check_finite(text: str, files: Files) -> tuple[Finding | None, int]:
     """The first bad value, and the number of tensors that were looked at."""
     count, masked = 0, {normal(tensor.name) for op in ops.operators() for tensor in op.outputs if tensor.masked}
-    unreadable: NotNumbers | None = None
-    for group in each_group(text, files):
+    unreadable: list[InputError] = []
+    for group in _every_group(text, files, unreadable):
         for name in walk.tensors(group):
             try:
                 bad = first_bad(_open(group, name), normal(name) in masked)
             except NotNumbers as error:
                 if not error.text:
-                    unreadable = unreadable or error
+                    unreadable.append(error)
                 continue
             count += 1
             if bad:
@@ -171,7 +195,7 @@ def check_finite(text: str, files: Files) -> tuple[Finding | None, int]:
                     sequence = sequence_of((bad[0] or [0])[0], walk.Lods(group).of(name))
                 return Finding(group.label, name, *bad, sequence), count
     if unreadable:
-        raise InputError(f"the {count:,} tensors are finite, but a NaN could hide in what is not one: {unreadable}")
+        raise InputError(f"the {count:,} tensors are finite, but a NaN could hide in what is not one: {unreadable[0]}")
     if count == 0:
         raise InputError(f"{text} holds no tensor, so there is nothing to check")
     return None, count

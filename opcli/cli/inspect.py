@@ -34,7 +34,7 @@ def _show(group: "GroupInfo") -> None:
     elif group.tensors:
         say(text("storage: contiguous", "dim"))
     for info in group.tensors:
-        if info.note and not info.damaged:
+        if info.note and not info.refused:
             say(text(info.note, "yellow"))
         for level in info.lod:
             say()
@@ -81,7 +81,7 @@ def command(file: str, check_finite: bool, as_json: bool, quiet: bool) -> None:
                 _show(groups[-1])
     if as_json:
         print_json({"groups": groups})
-    damage = [info.note for group in groups for info in group.tensors if info.damaged]
-    for note in damage:
+    refusals = [info.note for group in groups for info in group.tensors if info.refused]
+    for note in refusals:
         complain(note)
-    sys.exit(REFUSED if damage else 0)
+    sys.exit(REFUSED if refusals else 0)

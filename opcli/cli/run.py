@@ -11,6 +11,7 @@ import click
 
 from opcli.cli import REFUSED, complain, describe_failure, options
 from opcli.cli.console import print_json, progress_bar
+from opcli.storage.urls import redacted
 
 if TYPE_CHECKING:
     from opcli.engine.report import Report
@@ -78,7 +79,8 @@ def command(operator: str, inputs: tuple[str, ...], **given: Any) -> None:
         raise
     except Exception as error:
         if given["as_json"]:
-            failure = Report(request.name, request.grad, inputs[0] if len(inputs) == 1 else None, device=request.device)
+            given_input = redacted(inputs[0]) if len(inputs) == 1 else None
+            failure = Report(request.name, request.grad, given_input, device=request.device)
             print_json(run_report.as_data(replace(failure, status="refused", error=describe_failure(error))))
         raise
     total = batch.total(reports, bool(request.operator.loss) and not request.grad)

@@ -12,6 +12,7 @@ from opcli.engine.totals import Loss
 from opcli.errors import InputError
 from opcli.storage import atomic, output
 from opcli.storage.files import Files, Location
+from opcli.storage.urls import redacted, refuse_url
 
 
 @dataclass
@@ -29,6 +30,7 @@ class Schedule:
 
 def refused(request: Request, source: object, error: BaseException) -> Report:
     text = str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
+    source = redacted(str(source))
     named = text if str(source).partition(":")[0] in text else f"{source}: {text}"
     return Report(request.name, request.grad, str(source), status="refused", error=named, device=request.device)
 
@@ -82,6 +84,7 @@ def schedule(
         raise InputError("give an INPUT, or else bind every tensor with --input and name the --output")
     if not write and (target or resume):
         raise InputError(f"--no-output and {'--output' if target else '--resume'} do not go together")
+    refuse_url(target or "")
     plan = Schedule(several=len(inputs) > 1)
     locations = _expand(request, inputs, files, plan) if inputs else []
     for text in request.supplements:

@@ -12,6 +12,7 @@ from opcli.storage.files import Files
 from opcli.storage.output import RECORD, record_of
 from opcli.storage.source import Container
 from opcli.storage.spelling import level_name, normal
+from opcli.storage.urls import redacted
 from opcli.version import FORMAT
 
 
@@ -44,7 +45,7 @@ class Binding:
         for binding in self.request.bindings:
             spelling, _, source = binding.partition("=")
             if not source or not (meaning := meaning_of(spelling, self._known)):
-                raise InputError(f"--input {binding}: write it as NAME=SOURCE. {self._declared()}")
+                raise InputError(f"--input {redacted(spelling)}: write it as NAME=SOURCE. {self._declared()}")
             if str(meaning) in map(str, members):
                 raise InputError(f"--input gives {meaning} twice")
             members[meaning] = self._resolve(str(meaning), source)

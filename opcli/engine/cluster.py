@@ -25,8 +25,7 @@ from opcli.engine.request import Request
 from opcli.engine.worker import Worker
 from opcli.errors import InputError
 from opcli.host.interrupt import on_interrupt
-from opcli.storage.files import is_url
-from opcli.storage.remote import has_credentials, redacted
+from opcli.storage.urls import has_credentials, is_url, redacted
 from opcli.version import VERSION
 
 PATIENCE = 30  # seconds to wait for a scheduler, and for a worker when there is none
@@ -86,9 +85,7 @@ def _client(workers: int | None, address: str | None) -> Iterator[Any]:
         try:
             client = stack.enter_context(distributed.Client(address, timeout=PATIENCE, set_as_default=False))
         except (OSError, ValueError) as error:
-            raise InputError(
-                f"there is no Dask scheduler at {redacted(str(address)) if '://' in str(address) else address}"
-            ) from error
+            raise InputError(f"there is no Dask scheduler at {redacted(str(address))}") from error
         yield client
 
 

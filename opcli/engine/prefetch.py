@@ -8,8 +8,9 @@ from opcli.engine.bind import Binding
 from opcli.engine.names import Member
 from opcli.errors import InputError
 from opcli.ops.declare import PREFETCH, SPARSE
-from opcli.storage.files import Files, is_url
+from opcli.storage.files import Files
 from opcli.storage.source import Source
+from opcli.storage.urls import is_url
 
 
 def _rejoined(places: list[str], files: Files) -> list[str]:

@@ -1,5 +1,6 @@
 """Refuses a job beside which something lies that would change its result, and that the run would drop."""
 
+import math
 import re
 from collections.abc import Iterator, Mapping
 from functools import cache
@@ -103,46 +104,78 @@ def _check_names(binding: Binding, used: set[Member], data_axes: int) -> None:
             )
 
 
-def _neighbours(binding: Binding, table: Member) -> Iterator[tuple[Container, str, str]]:
-    """The tensors that may belong to the same model: their container, their name there, and their path."""
-    container, folder = table.container, None
-    if container.single and container.version:
-        folder = binding.files.neighbours(container.version.path)
-    elif container.parent:
-        for name in container.parent.names():
-            if container.parent.is_group(name) and (group := container.parent.group(name)) is not container:
-                yield from ((group, member, f"{name}/{member}") for member in group.tensors())
+def _shape(member: Member) -> tuple[int, ...] | None:
+    try:
+        return member.source.shape
+    except InputError:
+        return None
+
+
+class Layers:
+    """The biases among some tensors, sorted so that those of a given table are found without a search."""
+
+    def __init__(self, members: Mapping[str, Member]) -> None:
+        """`members` are by their paths."""
+        weights = {found[1].lower(): member for path, member in members.items() if (found := WEIGHT.fullmatch(path))}
+        self.by_stem: dict[str, list[Member]] = {}
+        self.orphans: dict[int, dict[str, Member]] = {}
+        """Those without a weight, by their length and their name."""
+        self.of_heads: dict[tuple[int, ...], dict[str, Member]] = {}
+        """Those of output layers, by the shape of the layer's weight and their name."""
+        for path, member in members.items():
+            if not (found := BIAS.fullmatch(path)):
+                continue
+            stem = (found[1] if found[1] is not None else found[2]).lower()
+            self.by_stem.setdefault(stem, []).append(member)
+            if stem not in weights:
+                self.orphans.setdefault(_length(member), {}).setdefault(member.name, member)
+            elif re.search("head|decoder|output", stem):
+                shape = _shape(weights[stem]) or ()
+                if shape[:1] == (_length(member),) and shape[0] != shape[-1]:
+                    self.of_heads.setdefault(shape, {}).setdefault(member.name, member)
+
+
+def _length(member: Member) -> int:
+    """Of a vector, a row or a column. Anything else gives −1."""
+    shape = _shape(member) or ()
+    return math.prod(shape) if len(shape) == 1 or (len(shape) == 2 and 1 in shape) else -1
+
+
+def _layers_in(container: Container) -> Layers:
+    if "own" not in container.derived:
+        container.derived["own"] = Layers({name: Member(container, name) for name in container.tensors()})
+    return container.derived["own"]
+
+
+def _layers_below(container: Container) -> Layers:
+    if "below" not in container.derived:
+        groups = {name: container.group(name) for name in container.names() if container.is_group(name)}
+        members = {f"{name}/{each}": Member(group, each) for name, group in groups.items() for each in group.tensors()}
+        container.derived["below"] = Layers(members)
+    return container.derived["below"]
+
+
+def _biases_of(binding: Binding, bias: Tensor, table: Member) -> Iterator[Member]:
+    """The vectors of the table's height that are named like a bias, unless another layer's weight owns them."""
+    container, shape = table.container, table.source.shape
+    weight = WEIGHT.fullmatch(table.name)
+    folder = binding.files.neighbours(container.version.path) if container.single and container.version else None
     for holder in filter(None, (container, folder)):
-        yield from ((holder, member, member) for member in holder.tensors())
+        yield from (Member(holder, name) for name in answering(holder, [bias.name]))
+        for member in _layers_in(holder).by_stem.get(weight[1].lower(), ()) if weight else ():
+            if _shape(member) is None or (_length(member),) == shape[:1]:
+                yield member
+    if container.single or not shape:  # a folder may hold anything
+        return
+    for layers in (_layers_in(container), *([_layers_below(container.parent)] if container.parent else [])):
+        yield from layers.orphans.get(shape[0], {}).values()
+        if "emb" in table.name.lower() or "wte" in table.name:  # a head may be a copy of the embedding
+            yield from layers.of_heads.get(shape, {}).values()
 
 
 def check_bias(binding: Binding, bias: Tensor, table: Member) -> None:
-    """Refuse a vector of the table's height that is named like a bias, unless another layer's weight owns it."""
-    shape, neighbours = table.source.shape, list(_neighbours(binding, table))
-    own = WEIGHT.fullmatch(table.name)
-    weights = {
-        found[1].lower(): Member(holder, name) for holder, name, path in neighbours if (found := WEIGHT.fullmatch(path))
-    }
-    for holder, name, path in neighbours:
-        if not (found := BIAS.fullmatch(path)) or name in binding.request.ignore:
-            continue
-        stem = (found[1] if found[1] is not None else found[2]).lower()
-        is_own = bool(own and own[1].lower() == stem) or normal(path) == normal(bias.name)
-        if table.container.single and holder is not table.container and not is_own:
-            continue  # a folder may hold anything
-        try:
-            fits = holder.tensor(name).shape in ((shape[0],), (shape[0], 1), (1, shape[0]))
-            # A head whose weight is a copy of the embedding has the table's shape.
-            is_tied = (
-                stem in weights
-                and weights[stem].source.shape == shape
-                and re.search("head|decoder|output", stem)
-                and shape[0] != shape[-1]
-                and "emb" in table.name.lower() + "emb" * ("wte" in table.name)
-            )
-        except (InputError, IndexError):
-            fits = is_tied = is_own
-        if (fits and (is_own or stem not in weights or is_tied)) or normal(path) == normal(bias.name):
+    for holder, name in _biases_of(binding, bias, table):
+        if name not in binding.request.ignore:
             raise InputError(
                 f"{holder.label_of(name)} lies beside {bias.bias_of} and looks like its bias, which would be left "
                 f"behind. Bind it with --input {bias.name}=SOURCE, or give --ignore {bias.name}"

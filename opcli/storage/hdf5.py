@@ -2,7 +2,6 @@
 
 import errno
 import os
-import posixpath
 from typing import Any
 
 import h5py
@@ -66,7 +65,6 @@ class Group(Container):
         super().__init__(label, parent.version if parent else data.version)
         self._file, self._group = None if parent else group, group if parent else group["/"]
         self._data, self.parent, self._reader = data, parent, reader
-        self._children: dict[str, Group] = {}
         self._is_group: dict[str, bool] = {}
         self._linked: set[Any] = parent._linked.copy() if parent else set()
         """The files that the links on the way to it pass through."""
@@ -121,31 +119,17 @@ class Group(Container):
         data = hdf5_links.bytes_of(member)
         return data, {*self._linked, data.version, *hdf5_links.files_along(self._group, _encoded(name))}
 
-    def group(self, name: str) -> "Group":
-        found = self
-        for step in filter(None, name.split("/")):
-            if step not in found._children:
-                if step not in found._links or not found.is_group(step):
-                    members = ", ".join(other for other in found.names()[:20] if found.is_group(other)) or "none"
-                    raise InputError(f"{found.label} has no group or tensor {step!r}. Its groups are: {members}")
-                label = f"{found.label}{'' if found.parent else ':'}/{step}"
-                with reading(label):
-                    data, linked = found._holder(step, member := found._member(step))
-                    found._children[step] = child = Group(h5py.Group(member), label, data, found, self._reader)
-                child._linked |= linked
-            found = found._children[step]
-        return found
+    def __contains__(self, name: str) -> bool:
+        return name in self._links
 
-    def locate(self, name: str) -> tuple[Container, str] | None:
-        start: Any = self
-        while name.startswith("/") and start.parent:
-            start = start.parent
-        folder, member = posixpath.split(name.rstrip("/"))
-        for step in filter(None, folder.split("/")):
-            if step not in start._links or not start.is_group(step):
-                return None
-            start = start.group(step)
-        return (start, member) if member in start._links else None
+    def _child(self, name: str) -> "Group":
+        label = self.label_of_group(name)
+        with reading(label):
+            member = self._member(name)
+            data, linked = self._holder(name, member)
+            child = Group(h5py.Group(member), label, data, self, self._reader)
+        child._linked |= linked
+        return child
 
     @cached_property
     def _attributes(self) -> list[str]:
@@ -207,8 +191,5 @@ class Group(Container):
 
     def close(self) -> None:
         super().close()
-        for child in self._children.values():
-            child.close()
-        self._children.clear()
         if self._file is not None:
             self._file.close()

@@ -3,15 +3,15 @@
 import os
 import shutil
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
-from opcli.errors import InputError
+from opcli.errors import Damaged, InputError
 from opcli.host.memory import format_size
-from opcli.storage import files
+from opcli.storage import formats
 from opcli.storage.atomic import atomic
-from opcli.storage.files import open_file
+from opcli.storage.formats import open_file
 from opcli.storage.sink import TOTALS, Layout, Sink
 from opcli.storage.source import Container
 
@@ -32,35 +32,42 @@ RECORD = (
 
 def record_of(container: Container) -> dict[str, Any]:
     """What opcli noted in a file that it wrote. It is empty for any other file."""
-    attributes, names = container.attributes(), container.names()
-    if "opcli_format" in attributes:
+    if "opcli_format" in (attributes := container.attributes()):
         return {name: container.attribute(name) for name in RECORD if name in attributes}
-    if "opcli_format" in names:
-        return {name: container.value(name) for name in RECORD if name in names}
+    if "opcli_format" in container:
+        return {name: container.value(name) for name in RECORD if name in container}
     return {}
 
 
-def read_record(path: Path) -> dict[str, Any]:
-    """The record of a file that holds what opcli wrote and no further tensor. Else it is empty."""
-    if not os.path.isfile(path):
-        return {}
-    try:
-        container = open_file(path)
-    except InputError:
-        return {}
-    try:
-        record = record_of(container)
+def _earlier_output(path: Path) -> dict[str, Any]:
+    """The record of a file that holds what opcli wrote and no further tensor. Any other is refused, with the reason."""
+    with closing(open_file(path)) as container:
+        if not (record := record_of(container)):
+            raise InputError(f"{path} is not an earlier opcli output")
         written = str(record.get("opcli_tensors", "")).split(",")
         for name in container.names() if "opcli_tensors" in record else ():
-            if name not in written:
-                if "opcli_format" in container.attributes():
-                    return {}
-                container.value(name)  # NPZ keeps attributes as members; anything larger is refused
+            # NPZ keeps attributes as members.
+            if name not in written and ("opcli_format" in container.attributes() or not _is_value(container, name)):
+                raise InputError(f"{path} holds more than an earlier opcli output: {name} was added")
         return record
+
+
+def _is_value(container: Container, name: str) -> bool:
+    try:
+        container.value(name)
+    except Damaged:
+        raise
+    except InputError:
+        return False
+    return True
+
+
+def read_record(path: Path) -> dict[str, Any]:
+    """The record of an earlier output. It is empty for any other file."""
+    try:
+        return _earlier_output(path)
     except InputError:
         return {}
-    finally:
-        container.close()
 
 
 def check_name(path: Path) -> None:
@@ -87,11 +94,13 @@ def check_target(path: Path, read: Iterable[Path], force: bool, case: bool = Fal
         raise InputError(f"{path} is a folder or a device, not a file that can be replaced")
     if any(os.path.exists(other) and os.path.samefile(path, other) for other in read):
         raise InputError(f"{path} is read by this run, so it is never replaced. Choose another --output")
-    if not force and not ((record := read_record(path)) and ("opcli_case" in record) == case):
+    try:
+        if not force and ("opcli_case" in _earlier_output(path)) != case:
+            raise InputError(f"{path} is {'a result, not a case' if case else 'an exported case, not a result'}")
+    except InputError as error:
         raise InputError(
-            f"{path} exists and holds more than an earlier opcli output. Give --force to replace it, "
-            "or choose another --output"
-        )
+            f"{error}. It is not replaced without --force. Give that, or choose another --output"
+        ) from error
 
 
 def check_report(path: Path) -> None:
@@ -100,7 +109,7 @@ def check_report(path: Path) -> None:
     try:
         open_file(path).close()
     except InputError:
-        if path.suffix.lower() not in files.SUFFIXES:
+        if path.suffix.lower() not in formats.SUFFIXES:
             return
     raise InputError(f"{path} is a name for tensors, and a report does not replace them. Choose another name")
 

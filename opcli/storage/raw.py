@@ -33,6 +33,9 @@ class Bytes(Protocol):
     def view(self, offset: int, size: int, scattered: bool = False) -> Array:
         """Exactly `size` bytes, as uint8."""
 
+    def verify(self) -> None:
+        """Refuse them if they fail a checksum."""
+
 
 class LocalBytes:
     gap, concurrency = 64 << 10, 1
@@ -54,6 +57,31 @@ class LocalBytes:
                 window.madvise(MADV_POPULATE_READ)
         return np.frombuffer(window, np.uint8, size, lead)
 
+    def verify(self) -> None:
+        pass
+
+
+class Part:
+    """A range of other bytes."""
+
+    def __init__(self, data: Bytes, start: int, size: int) -> None:
+        if start + size > data.size:
+            raise ValueError(f"it ends {start + size - data.size:,} bytes early")
+        self.size = size
+        self.gap = data.gap
+        self.concurrency = data.concurrency
+        self.version = data.version
+        self._data = data
+        self._start = start
+
+    def view(self, offset: int, size: int, scattered: bool = False) -> Array:
+        if offset + size > self.size:
+            raise ValueError("a member of it ends early")
+        return self._data.view(self._start + offset, size, scattered)
+
+    def verify(self) -> None:
+        self._data.verify()
+
 
 class Raw(Linear):
     def __init__(self, label: str, shape: Sequence[int], dtype: DType, data: Bytes, offset: int) -> None:
@@ -69,6 +97,10 @@ class Raw(Linear):
         size = self.dtype.itemsize
         with reading(self.label):
             return self.data.view(self.offset + first * size, count * size, access.scattered).view(self.dtype)
+
+    def verify(self) -> None:
+        super().verify()
+        self.data.verify()
 
 
 class Fortran(Chunks):

@@ -19,6 +19,7 @@ import numpy as np
 
 from opcli.errors import Damaged, InputError
 from opcli.host import Array
+from opcli.storage.urls import redacted
 from opcli.storage.versions import Version
 
 T = TypeVar("T")
@@ -39,19 +40,6 @@ class Refusal(Exception):
     def __init__(self, reason: str, transient: bool = False, wait: float = 0) -> None:
         super().__init__(reason)
         self.transient, self.wait = transient, wait
-
-
-def has_credentials(url: str) -> bool:
-    return "://" in url and redacted(url) != url
-
-
-def redacted(url: str) -> str:
-    """Without user, password, query and fragment."""
-    scheme, _, rest = url.partition("://")
-    before_query = re.split(r"[?#]", rest)[0]
-    if "@" not in before_query and "@" in rest and re.match(r"[^/\[]*:(?!\d+(/|$))", before_query):
-        return f"{scheme}://..."  # the ? or # is part of a password
-    return f"{scheme}://{before_query.rpartition('@')[2]}"
 
 
 def _seconds(retry_after: str | None) -> float:
@@ -237,6 +225,9 @@ class RemoteBytes:
         )
         self.failure = InputError(f"the shard {self.label} cannot be read: {refusal}{why}")
         raise self.failure
+
+    def verify(self) -> None:
+        """`check_unchanged` costs a request, so it is called apart."""
 
     def check_unchanged(self) -> None:
         if self._retried(self._reader.identify) != (self.size, self.tag):

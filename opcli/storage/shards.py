@@ -12,10 +12,12 @@ import numpy as np
 
 from opcli.errors import InputError
 from opcli.host import Array, native, widened
-from opcli.storage.files import FORMATS, Files, format_of, is_url, open_as
-from opcli.storage.remote import RemoteBytes, redacted
+from opcli.storage.files import Files
+from opcli.storage.formats import FORMATS, format_of, open_as
+from opcli.storage.remote import RemoteBytes
 from opcli.storage.remote_file import collector_paused
 from opcli.storage.source import PLAIN, Access, Container, Source, reading
+from opcli.storage.urls import is_url, redacted
 
 LOCAL_SCHEMES = "file", "local"
 
@@ -64,7 +66,7 @@ def open_shard(place: str, table: str, files: Files) -> Shard:
         path = place.partition("://")[2].removeprefix("localhost" * (urlsplit(place).netloc == "localhost"))
         place = path if files.parse(path).path.exists() else unquote(path)
     if is_url(place):
-        root, shown = files.remote(place, _open_url), redacted(place)
+        root, shown = files.kept(place, _open_url), redacted(place)
     else:
         location = files.parse(place)
         root, shown = files.container(location), str(location._replace(path=Path(os.path.abspath(location.path))))

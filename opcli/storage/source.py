@@ -305,6 +305,9 @@ class Container:
     def __init__(self, label: str, version: Version | None = None) -> None:
         self.label, self.version = label, version
         self._sources: dict[str, Source] = {}
+        self.derived: dict[str, Any] = {}
+        """What its users have worked out from its members, for as long as it is open."""
+        self._children: dict[str, Container] = {}
         self._spellings: dict[str, list[str]] | None = None
 
     def names(self) -> list[str]:
@@ -329,12 +332,49 @@ class Container:
     def is_group(self, name: str) -> bool:
         return False
 
-    def group(self, name: str) -> "Container":
-        raise InputError(f"{self.label} has no tensor {name!r}. It holds {', '.join(self.names()[:20]) or 'nothing'}")
+    def __contains__(self, name: str) -> bool:
+        return name in self.spellings().get(normal(name), ())
 
-    def locate(self, name: str) -> "tuple[Container, str] | None":
-        """The container that holds the member or path `name`, and its name there."""
-        return (self, name) if name in self.names() else None
+    def _child(self, name: str) -> "Container":
+        """Open a member that is a group."""
+        raise NotImplementedError
+
+    def label_of_group(self, name: str) -> str:
+        return f"{self.label}{'' if self.parent else ':'}/{name}"
+
+    def group(self, path: str) -> "Container":
+        """The group at a member's name, or at a path of names."""
+        if path not in self._children and path in self and self.is_group(path):
+            self._children[path] = child = self._child(path)
+            child.parent = self
+        if path in self._children:
+            return self._children[path]
+        if not path.strip("/"):
+            return self
+        found = self.locate(path)
+        if found and found[0].is_group(found[1]):
+            return found[0].group(found[1])
+        first, _, rest = path.strip("/").partition("/")
+        if rest and first in self and self.is_group(first):
+            return self.group(first).group(rest)  # so that the refusal names the deepest group
+        names = self.names()[:20]
+        groups = ", ".join(filter(self.is_group, names))
+        members = f"Its groups are: {groups}" if groups else f"It holds {', '.join(names) or 'nothing'}"
+        raise InputError(f"{self.label} has no group or tensor {first!r}. {members}")
+
+    def locate(self, path: str) -> "tuple[Container, str] | None":
+        """The container that holds the member at `path`, and its name there. A name may itself hold a slash."""
+        if path in self:
+            return self, path
+        if path.startswith("/") and self.parent:
+            return self.parent.locate(path)
+        if (path := path.strip("/")) in self:
+            return self, path
+        for end in (at for at, character in enumerate(path) if character == "/"):
+            is_group = path[:end] in self and self.is_group(path[:end])
+            if is_group and (found := self.group(path[:end]).locate(path[end:].lstrip("/"))):
+                return found
+        return None
 
     def config(self) -> "tuple[Version, dict[str, Any]] | None":
         """The config.json of the model whose weights it holds."""
@@ -362,6 +402,9 @@ class Container:
 
     def close(self) -> None:
         self.release()
+        for child in self._children.values():
+            child.close()
+        self._children.clear()
 
     def spellings(self) -> dict[str, list[str]]:
         """The members by their normal names."""

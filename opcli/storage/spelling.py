@@ -59,3 +59,8 @@ def levels_in(tensors: Container[str], owner: str) -> list[str]:
 def sparse_names(owner: str) -> tuple[str, str]:
     """Of a row-sparse tensor's row numbers, and of its height."""
     return f"{owner}@ROWS", f"{owner}@HEIGHT"
+
+
+def natural(name: str) -> list[str | int]:
+    """A sort key under which step_9 comes before step_10."""
+    return [int(part) if at % 2 else part for at, part in enumerate(re.split(r"([0-9]{1,100})", name))]

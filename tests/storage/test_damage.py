@@ -19,9 +19,9 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from opcli.errors import InputError
-from opcli.storage.files import open_file
+from opcli.storage.formats import open_file
 
-pytestmark = pytest.mark.usefixtures("here")
+pytestmark = [pytest.mark.usefixtures("here"), pytest.mark.floors]
 X, LOD = POOL.values()
 BIG = {"X": np.random.default_rng(0).random((200_000, 2), "f4"), "X@LOD0": np.array([0, 200_000])}
 
@@ -109,8 +109,9 @@ BROKEN = {
     "void": (lambda: save("in.npz", {**POOL, "X": X.astype(ml_dtypes.bfloat16)}), "bfloat16"),
     "empty file": (lambda: written("in.h5", b""), "is empty"),
     "CSV": (lambda: written("in.h5", b"1,2\n3,4\n"), "another format"),
-    "pickle": (lambda: written("m.pdparams", pickle.dumps(POOL)), "a pickle"),
-    "PyTorch": (lambda: zipped("m/data.pkl"), "PyTorch"),
+    "cut pickle": (lambda: written("m.pdparams", pickle.dumps(POOL)[:-9]), CUT),
+    "empty checkpoint": (lambda: zipped("m/data.pkl"), CUT),
+    "URL": (lambda: "https://me:secret@example.org/in.h5?key=secret", ["opcli: https://example.org/in.h5 is a URL"]),
     "other ZIP": (lambda: zipped("a.txt"), "no .npy member"),
     "old MATLAB": (lambda: written("in.mat", b"MATLAB 5.0 MAT-file" + bytes(200)), "-v7.3"),
     "pipe": (lambda: os.mkfifo("pipe") or "pipe", "not a regular file"),

@@ -14,9 +14,9 @@ from helpers import POOL, POOLED, ROOT, assert_close, cli, load, run, save
 
 import opcli
 from opcli.host import widened
-from opcli.storage import hdf5_chunks, npz
+from opcli.storage import hdf5_filters, npz
 
-pytestmark = pytest.mark.usefixtures("here")
+pytestmark = [pytest.mark.usefixtures("here"), pytest.mark.floors]
 _rng = np.random.default_rng(1)
 X = _rng.integers(-99, 99, (9001, 5, 7)).astype("f4")  # 1.3 MB: mapped, streamed, and exact in any type
 LOD = np.unique([0, *_rng.integers(0, 3000, 300), 9001])
@@ -105,7 +105,7 @@ def test_form(form):
 
 @pytest.mark.parametrize("form", FORMS)
 def test_chosen_rows_of_each_form(form):
-    from opcli.storage.files import open_file
+    from opcli.storage.formats import open_file
 
     file, rows = open_file(Path(FORMS[form]().split()[0])), np.array([0, 1, 5, 701, 702, 4000, 8999, 9000])
     source = file.tensor(file.names()[0] if file.single else "X")
@@ -124,8 +124,8 @@ def test_a_sequences_gradient_row_is_read_across_blocks_of_a_compressed_member(m
 
 
 def test_no_chunk_is_inflated_twice(monkeypatch):
-    inflated, inflate = [], hdf5_chunks.CODECS[1]
-    monkeypatch.setitem(hdf5_chunks.CODECS, 1, lambda *args: inflated.append(1) or inflate(*args))
+    inflated, inflate = [], hdf5_filters.CODECS[1]
+    monkeypatch.setitem(hdf5_filters.CODECS, 1, lambda *args: inflated.append(1) or inflate(*args))
     run("sequence-pool", hdf5(compression="gzip", chunks=(700, 5, 4)), "--memory", "100K", "--threads", 2)
     assert len(inflated) == 13 * 2
 

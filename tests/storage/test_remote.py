@@ -17,7 +17,7 @@ from servers import free_port, program, running, wait_until
 import opcli
 from opcli.storage import remote
 
-pytestmark = pytest.mark.usefixtures("here")
+pytestmark = [pytest.mark.usefixtures("here"), pytest.mark.floors]
 _rng = np.random.default_rng(3)
 W = _rng.standard_normal((399_999, 64), "f4") / 8  # 102 MB
 BATCH = {"X": _rng.standard_normal((32, 64), "f4"), "Label": _rng.integers(0, 400_000, 32), "num_classes": 400_000}

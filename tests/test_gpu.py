@@ -23,7 +23,7 @@ from ptx.driver import ORDERS, Runner, installed
 import opcli
 from opcli.checks.conformance import Conformance, cases_of, directions, is_small, random_cases
 from opcli.checks.reference import reference
-from opcli.host import named_dtype
+from opcli.host import arithmetic_dtype
 from opcli.kernels.gpu.card import DeviceArray, open_card
 from opcli.kernels.gpu.launch import stream_of
 
@@ -112,7 +112,7 @@ def test_grad_check(here, operator):
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_every_16_bit_pattern_is_read_exactly(dtype):
-    x = np.arange(2**16, dtype=np.uint16).view(named_dtype(dtype)).reshape(-1, 128)
+    x = np.arange(2**16, dtype=np.uint16).view(arithmetic_dtype(dtype)).reshape(-1, 128)
     out = opcli.run("sequence-pool", {"X": x, "X@LOD0": np.arange(len(x) + 1)}, pooltype="FIRST", device="gpu")["Out"]
     with np.errstate(invalid="ignore"):
         np.testing.assert_array_equal(out, x.astype(np.float32))

@@ -19,7 +19,7 @@ from safetensors.numpy import save_file
 
 import opcli
 from opcli.engine import batch, blocks
-from opcli.host import named_dtype, threads
+from opcli.host import arithmetic_dtype, threads
 
 pytestmark = pytest.mark.usefixtures("here")
 SCE = "softmax-cross-entropy"
@@ -91,7 +91,7 @@ def test_a_config_that_caps_the_logits():
 
 
 def test_uint16_must_be_explained():
-    source = save("in.npz", SCORES | {"Logits": SCORES["Logits"].astype(named_dtype("bfloat16")).view("u2")})
+    source = save("in.npz", SCORES | {"Logits": SCORES["Logits"].astype(arithmetic_dtype("bfloat16")).view("u2")})
     refused(SCE, source, saying="--uint16")
     np.testing.assert_array_equal(run(SCE, source, "--uint16", "bfloat16")["Loss"], opcli.run(SCE, SCORES)["Loss"])
     assert run(SCE, source, "--uint16", "integer")["Loss"].dtype == "f8"

@@ -9,7 +9,7 @@ import pytest
 from helpers import ROOT, environment
 
 import opcli
-from opcli.host import buffers, named_dtype
+from opcli.host import arithmetic_dtype, buffers
 from opcli.kernels import LANES
 from opcli.kernels.launch import HOST
 from opcli.kernels.primitives import exp_nonpositive, expm1_nonpositive, load, log, log1p, log1p_unit, store, store_over
@@ -64,7 +64,7 @@ def test_a_store_never_spills_into_another_threads_rows(width):
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_every_16_bit_pattern_is_read_exactly(dtype):
-    x = np.arange(2**16, dtype=np.uint16).view(named_dtype(dtype)).reshape(-1, 32)
+    x = np.arange(2**16, dtype=np.uint16).view(arithmetic_dtype(dtype)).reshape(-1, 32)
     out = opcli.run("sequence-pool", {"X": x, "X@LOD0": np.arange(len(x) + 1)}, pooltype="FIRST")["Out"]
     with np.errstate(invalid="ignore"):
         np.testing.assert_array_equal(out, x.astype(np.float32))

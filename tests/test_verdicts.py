@@ -20,7 +20,7 @@ from opcli.checks.problem import dense
 from opcli.checks.reference import reference
 from opcli.checks.rounding import tolerances
 from opcli.checks.tolerance import Tolerance, compare_tensors
-from opcli.host import named_dtype
+from opcli.host import arithmetic_dtype
 from opcli.ops.case import Case, offsets
 from opcli.storage.source import ArraySource
 
@@ -47,7 +47,7 @@ def excesses(cases, add=pairwise_sum, bug="", stored="float32"):
         with np.errstate(all="ignore"):
             results = PORTS[problem.operator.name](problem.as_type("float32").tensors, problem.attrs, grad, add, bug)
             results = {
-                name: value.astype(named_dtype(stored)) if value.dtype.kind == "f" else value
+                name: value.astype(arithmetic_dtype(stored)) if value.dtype.kind == "f" else value
                 for name, value in results.items()
             }
         for name in results.keys() & expected.keys():
@@ -196,7 +196,9 @@ def test_lod_is_compared_however_it_is_stored(theirs, status):
 
 
 def test_repeated_rows_add_up_in_a_wide_type():
-    save_file({"W@GRAD": np.ones((4096, 2), named_dtype("bfloat16")), "W@GRAD@ROWS": np.full(4096, 1)}, "a.safetensors")
+    save_file(
+        {"W@GRAD": np.ones((4096, 2), arithmetic_dtype("bfloat16")), "W@GRAD@ROWS": np.full(4096, 1)}, "a.safetensors"
+    )
     for total, status in ((4096, 0), (256, 1)):
         cli("compare", "a.safetensors", save("e.npz", {"W@GRAD": np.float32([[0, 0], [total, total]])}), status=status)
 

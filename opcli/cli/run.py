@@ -63,8 +63,8 @@ def _run(request: "Request", inputs: tuple[str, ...], given: dict[str, Any], rep
 def command(operator: str, inputs: tuple[str, ...], **given: Any) -> None:
     """Run an operator, or its gradient, from file to file.
 
-    INPUT is HDF5, NPZ, safetensors, Parquet, Arrow or a folder. FILE:/group names a group inside HDF5, and
-    FILE:/step_* several.
+    INPUT is HDF5, NPZ, safetensors, Parquet, Arrow, a checkpoint of PyTorch or Paddle, or a folder. FILE:/group
+    names a group inside a file, and FILE:/step_* several.
     """
     from opcli.cli import run_report
     from opcli.engine import batch

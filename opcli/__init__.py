@@ -8,15 +8,14 @@ from opcli.errors import InputError, UnusedWarning
 from opcli.version import VERSION as __version__
 
 __all__ = ["InputError", "UnusedWarning", "__version__", "run"]
-_ALL = frozenset[str]()  # no gradient is unwanted
 
 
 @cache
-def _evaluator() -> Any:
+def _caller() -> Any:
     """Imported at the first call, so that `--help` stays quick."""
-    from opcli.engine.in_memory import evaluate
+    from opcli.engine.call import caller
 
-    return evaluate
+    return caller
 
 
 def run(
@@ -25,6 +24,7 @@ def run(
     *,
     grad: bool = False,
     grad_ones: bool = False,
+    outputs: Iterable[str] | None = None,
     device: str = "cpu",
     threads: int | None = None,
     memory: str | int | None = None,
@@ -35,14 +35,24 @@ def run(
 ) -> dict[str, Any]:
     """Evaluate an operator, or with `grad` its gradient, and return its outputs by name.
 
-    Names, checks and kernels are those of `opcli run`, and `tensors` is never modified. With `device="gpu"`,
+    Names, checks and kernels are those of `opcli run`, and `tensors` is never modified. One that is None is
+    absent. `outputs` chooses the results, and with `grad` may name forward ones too. With `device="gpu"`,
     tensors may already be on the GPU, and the results then stay there. Bad input raises `InputError`.
     A tensor that is not used gives an `UnusedWarning`, unless `ignore` names it.
 
         >>> run("sequence-pool", {"X": [1.0, 2.0, 5.0], "X@LOD0": [0, 2, 3]}, pooltype="SUM")["Out"]
         array([3., 5.])
     """
-    left_out = (ignore,) if isinstance(ignore, str) else tuple(ignore)
-    return _evaluator()(
-        operator, tensors, (grad, grad_ones, device, threads, memory, compat, uint16, left_out, _ALL), attributes
+    call = _caller()(
+        operator,
+        grad=grad,
+        grad_ones=grad_ones,
+        outputs=None if outputs is None else (outputs,) if isinstance(outputs, str) else tuple(outputs),
+        device=device,
+        threads=threads,
+        memory=memory,
+        compat=compat,
+        uint16=uint16,
+        ignore=(ignore,) if isinstance(ignore, str) else tuple(ignore),
     )
+    return call(tensors, attributes)

@@ -11,12 +11,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opcli import ops
-from opcli.engine.in_memory import evaluate
-from opcli.engine.names import meaning_of
+from opcli.engine.bind.names import meaning_of
+from opcli.engine.call import caller
 from opcli.errors import InputError
 from opcli.host import arithmetic_dtype
-from opcli.ops.declare import GRAD, Kind, Operator
+from opcli.ops.declare import Operator
 from opcli.ops.losses import SEQUENCE_LOSS
+from opcli.ops.tensors import GRAD, Kind
 from opcli.storage.spelling import levels_in, sparse_names
 
 try:
@@ -50,17 +51,17 @@ def _as_array(name: str, value: Any) -> Any:
 
 class _Call(NamedTuple):
     operator: Operator
-    options: tuple[Any, ...]
-    """device, threads, memory, compat, uint16, ignore"""
+    options: dict[str, Any]
+    """The arguments of `opcli.run` that both passes share."""
     attributes: dict[str, Any]
+    outputs: tuple[str, ...] | None
 
-    def run(self, tensors: Mapping[str, Any], unwanted: frozenset[str] | None = None) -> dict[str, torch.Tensor]:
-        """With `unwanted`, the other gradients."""
-        arrays, grad = {name: _as_array(name, value) for name, value in tensors.items()}, unwanted is not None
-        results = evaluate(
-            self.operator.name, arrays, (grad, False, *self.options, unwanted or frozenset()), self.attributes, grad
-        )
-        return {name: as_tensor(value) for name, value in results.items()}
+    def run(self, tensors: Mapping[str, Any], gradients: tuple[str, ...] = ()) -> dict[str, torch.Tensor]:
+        """The forward results, or else these gradients."""
+        arrays = {name: _as_array(name, value) for name, value in tensors.items()}
+        grad = bool(gradients)
+        call = caller(self.operator.name, grad=grad, outputs=gradients or self.outputs, warns=not grad, **self.options)
+        return {name: as_tensor(value) for name, value in call(arrays, self.attributes).items()}
 
 
 @cache
@@ -125,10 +126,12 @@ class _Bridge(torch.autograd.Function):
             for name, needed in zip(ctx.names, ctx.needs_input_grad[3:], strict=True)
             if needed
         }
-        if dy is None:
+        ignored = [_gradient_name(operator, name) for name in ctx.call.options["ignore"]]
+        gradients = tuple(name for name in wanted.values() if name and name not in ignored)
+        if dy is None or not gradients:
             return (None,) * (3 + len(ctx.names))
-        unwanted = frozenset(tensor.name for tensor in operator.gradients) - set(wanted.values())
-        results, found = ctx.call.run(tensors | ctx.others | {operator.incoming.name: dy.contiguous()}, unwanted), {}
+        results = ctx.call.run(tensors | ctx.others | {operator.incoming.name: dy.contiguous()}, gradients)
+        found = {}
         for name, gradient_name in wanted.items():
             if gradient_name in results:
                 found[name] = _shaped_like(tensors[name], results, gradient_name)
@@ -151,6 +154,7 @@ def run(
     operator: str,
     tensors: Mapping[str, Any],
     *,
+    outputs: Iterable[str] | None = None,
     threads: int | None = None,
     memory: str | int | None = None,
     compat: str | None = None,
@@ -166,10 +170,13 @@ def run(
     found, names_gradient = ops.find(operator)
     if names_gradient or attributes.keys() & {"grad", "grad_ones", "device"}:
         raise InputError("opcli.torch.run leaves gradients to autograd, and runs on the device of its tensors")
+    tensors = {name: value for name, value in tensors.items() if value is not None}
     given = {name: value for name, value in tensors.items() if isinstance(value, torch.Tensor)}
     device = "gpu" if any(value.is_cuda for value in given.values()) else "cpu"
     left_out = (ignore,) if isinstance(ignore, str) else tuple(ignore)
-    call = _Call(found, (device, threads, memory, compat, uint16, left_out), attributes)
+    options = {"device": device, "threads": threads, "memory": memory, "compat": compat, "uint16": uint16}
+    named = None if outputs is None else found.results_named([outputs] if isinstance(outputs, str) else outputs, False)
+    call = _Call(found, options | {"ignore": left_out}, attributes, named)
     tracked = [name for name, value in given.items() if value.requires_grad] if torch.is_grad_enabled() else []
     if not (tracked and found.differentiated):
         return call.run(tensors)
@@ -177,5 +184,7 @@ def run(
         if not _gradient_name(found, name) and name not in left_out and meaning_of(name, found.inputs):
             raise InputError(f"{name} requires a gradient, and {found.name} has none for it. Detach it")
     written: list[str] = []
+    call = call._replace(outputs=named and (*named, found.differentiated))  # the backward pass needs its shape
     results = _Bridge.apply(call, list(tensors), written, *tensors.values())
-    return dict(zip(written, results, strict=True))
+    dropped = () if named is None or found.differentiated in named else (found.differentiated,)
+    return {name: value for name, value in zip(written, results, strict=True) if name.partition("@")[0] not in dropped}

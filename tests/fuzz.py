@@ -14,9 +14,9 @@ from contextlib import closing, suppress
 from pathlib import Path
 
 from opcli.checks import walk
-from opcli.engine.prepare import check_written
 from opcli.errors import InputError, NotNumbers
 from opcli.storage.formats import open_file
+from opcli.storage.source import check_written
 
 MEMORY, SECONDS = 1 << 30, 10
 

@@ -14,7 +14,7 @@ from helpers import POOL, cli, environment, finish, load, save, spawn
 from servers import running
 from test_batches import batches
 
-from opcli.engine import cluster
+from opcli.engine.batch import cluster
 
 pytestmark = [pytest.mark.usefixtures("here"), pytest.mark.floors]
 DASK, UNSEEN = (
@@ -24,17 +24,19 @@ DASK, UNSEEN = (
 WITHOUT_OPCLI = "import sys; sys.modules['opcli'] = None"
 WATCHED = """
 import os, time
-from opcli.engine import batch, worker
-def watched(request, task, files, progress, attempt=batch.attempt):
-    name = task.input.path.stem
-    with open(task.input.path.with_name("log"), "a") as log:
-        print(name, request.memory, file=log)
+from opcli.engine.batch import worker
+def watched(self, order, progress, answer=worker.Worker._answer):
+    name, log = order.item.input.path.stem, order.item.input.path.with_name("log")
+    with log.open("a") as file:
+        print(name, order.request.memory, file=file)
+    if name == "fatal-part" and order.part and order.part.part.blocks.start and len(log.read_text().splitlines()) < 4:
+        os._exit(1)
     if name == "deadly":
         os._exit(1)
     while name == "slow":
         progress(0), time.sleep(0.05)
-    return attempt(request, task, files, progress)
-worker.attempt = watched
+    return answer(self, order, progress)
+worker.Worker._answer = watched
 """
 
 

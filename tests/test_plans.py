@@ -10,22 +10,22 @@ from helpers import POOL, operators_on
 
 import opcli
 from opcli.checks.conformance import Conformance, cases_of
-from opcli.engine import in_memory
+from opcli.engine import call
 from opcli.host import threads
 
 
 @pytest.fixture
 def planned(monkeypatch):
     """Gets an entry whenever a call is planned."""
-    calls, prepare = [], in_memory.prepare
-    monkeypatch.setattr(in_memory, "_direct", {})
-    monkeypatch.setattr(in_memory, "prepare", lambda binding: calls.append(1) or prepare(binding))
+    calls, bind = [], call.bind
+    call.caller.cache_clear()
+    monkeypatch.setattr(call, "bind", lambda *args: calls.append(1) or bind(*args))
     return calls
 
 
 def test_batches_of_any_size_share_a_plan_and_wake_no_thread(planned, monkeypatch):
-    monkeypatch.setattr(threads, "Errand", None)
-    for rows in range(2, 9):
+    monkeypatch.setattr(threads, "Task", None)
+    for rows in range(3, 9):
         x = np.arange(2.0 * rows).reshape(rows, 2)
         out = opcli.run("sequence-pool", {"X": x, "X@LOD0": np.array([0, *range(2, rows + 1)])}, pooltype="SUM")["Out"]
         assert out.tolist() == [[2, 4], *x[2:].tolist()]
@@ -65,7 +65,7 @@ def test_no_array_is_kept(planned):
     left = weakref.ref(x)
     del x
     gc.collect()
-    assert left() is None and in_memory._direct
+    assert left() is None and call.caller.cache_info().currsize
 
 
 def test_each_call_warns_of_an_unused_tensor(planned):

@@ -10,6 +10,7 @@ import opcli
 from opcli.checks.conformance import Conformance, cases_of
 from opcli.checks.problem import dense
 from opcli.checks.reference import reference
+from opcli.engine.call import Caller
 
 torch = __import__("torch") if os.environ.get("CI") else pytest.importorskip("torch")
 bridge = __import__("opcli.torch").torch
@@ -63,9 +64,9 @@ def test_each_sequences_loss_can_be_differentiated(padded):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
 def test_no_tensor_is_copied_and_no_needless_gradient_computed(dtype, monkeypatch):
-    tensors, calls, evaluate = tree(dtype), [], bridge.evaluate
+    tensors, calls, evaluate = tree(dtype), [], Caller.__call__
     tensors["W"].requires_grad_(False)
-    monkeypatch.setattr(bridge, "evaluate", lambda *args: calls.append((args[1], evaluate(*args))) or calls[-1][1])
+    monkeypatch.setattr(Caller, "__call__", lambda *args: calls.append((args[1], evaluate(*args))) or calls[-1][1])
     bridge.run("hsigmoid", tensors, num_classes=10)["Out"].sum().backward()
     assert all(given[name].ctypes.data == tensors[name].data_ptr() for given, _ in calls for name in tensors)
     assert list(calls[1][1]) == ["X@GRAD"] and tensors["X"].grad.dtype == dtype

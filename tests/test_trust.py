@@ -18,7 +18,8 @@ from helpers import COMMAND, POOL, POOLED, cli, environment, finish, load, refus
 from safetensors.numpy import save_file
 
 import opcli
-from opcli.engine import batch, blocks
+from opcli.engine.batch import schedule
+from opcli.engine.run import blocks
 from opcli.host import arithmetic_dtype, threads
 
 pytestmark = pytest.mark.usefixtures("here")
@@ -153,7 +154,7 @@ def test_a_file_that_is_rewritten_in_place_is_refused(monkeypatch, suffix):
 def test_a_model_that_is_replaced_during_a_batch_is_kept_and_then_redone(monkeypatch):
     inputs, model = [save(f"{i}.npz", HEAD) for i in range(3)], save("model.h5", {"W": W})
     args = "run", "linear-cross-entropy", *inputs, "--with", model, "--resume", "--json"
-    after_first(monkeypatch, batch, "attempt", lambda: save("new.h5", {"W": -W}).replace(model))
+    after_first(monkeypatch, schedule, "attempt", lambda: save("new.h5", {"W": -W}).replace(model))
     old, new = ({(line["status"], line["loss"]["sum"]) for line in cli(*args).lines[:-1]} for _ in range(2))
     assert len(old) == len(new) == 1 and old != new and new.pop()[0] == "done"
 
@@ -179,7 +180,7 @@ def test_a_file_that_is_cut_under_a_mapping_is_a_refusal():
     script = """
 import os
 from opcli import cli
-from opcli.engine import blocks
+from opcli.engine.run import blocks
 read = blocks.read
 blocks.read = lambda *args: (read(*args), os.truncate("in.h5", 4096))[0]
 cli.main()"""

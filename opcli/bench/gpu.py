@@ -8,7 +8,7 @@ import numpy as np
 
 from opcli.bench.machine import Bandwidth, best_seconds, wall
 from opcli.bench.rigs import Rig
-from opcli.engine import in_memory
+from opcli.engine import call
 from opcli.engine.request import Request
 from opcli.kernels.gpu.card import open_card
 from opcli.kernels.gpu.launch import stream_of
@@ -66,4 +66,4 @@ class GpuRig(Rig):
         return statistics.median(once() for _ in range(5))
 
     def transfer(self, request: Request, tensors: Tensors) -> float | None:
-        return best_seconds(partial(wall, partial(in_memory.run, request, tensors)), 2)
+        return best_seconds(partial(wall, partial(call.run, request, tensors)), 2)

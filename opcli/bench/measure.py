@@ -15,15 +15,14 @@ from opcli.bench.machine import Bandwidth
 from opcli.bench.rigs import Rig
 from opcli.bench.subjects import Subject
 from opcli.checks.problem import dense
-from opcli.engine import blocks, tables
-from opcli.engine.blocks import Bound
-from opcli.engine.report import traffic
+from opcli.engine.batch.report import traffic
+from opcli.engine.run import blocks, survey
+from opcli.engine.run.blocks import Bound
 from opcli.host import Array
 from opcli.host.clock import Clock
 from opcli.ops.case import Tensors
-from opcli.ops.declare import MASK
 from opcli.ops.job import counted
-from opcli.storage.spelling import sparse_names
+from opcli.ops.tensors import MASK
 
 TURNS, MOST_RUNS = 3, 500
 PEER_RTOL = 2e-3  # the peers' long float32 sums drift
@@ -152,7 +151,6 @@ class Contest:
         ways = (
             list(self._contenders(row, subject, {name: dense(results, name) for name in names})) if self.against else []
         )
-        used = np.asarray(results[sparse_names(plan.sparse)[0]]) if plan.sparse else None
         del results
         calls: list[Callable[[], object]] = [call, *(way.call for _, way in ways)]
         call()
@@ -160,19 +158,19 @@ class Contest:
         for (peer, way), timing in sorted(zip(ways, others, strict=True), key=lambda pair: -pair[1].seconds):
             row.peers[peer] = PeerRow(timing, timing.seconds / row.timing.seconds, way.name)
         if not rig.simulated:
-            row.bytes, spent = least_traffic(bound, used, rig.line), row.timing.seconds
+            row.bytes, spent = least_traffic(bound, rig.line), row.timing.seconds
             row.rows_per_second, row.gb_per_second = bound.job.rows / spent, sum(row.bytes.values()) / spent / 1e9
             row.kernel_seconds = rig.kernel_seconds(call)
             row.transfer_seconds = rig.transfer(problem.request(grad, self.device, threads), problem.inputs(grad))
         return row
 
 
-def least_traffic(bound: Bound, used: Array | None, line: int) -> dict[str, int]:
+def least_traffic(bound: Bound, line: int) -> dict[str, int]:
     """As a run reports it, less the rows that do not count and the rows of a table that are not used."""
-    job, plan = bound.job._replace(table_rows=used), bound.job.plan
-    written, live = traffic(bound._replace(job=job))["written"], job.rows
-    if plan.operator.table_rows:
-        job = tables.narrowed(job, blocks.of_indices(bound))
+    plan, indices = bound.program, partial(blocks.of_indices, bound)
+    written = traffic(bound._replace(job=survey.with_table_rows(plan, bound.job, indices)))["written"]
+    job = survey.with_table_rows(plan, bound.job, indices, plan.tables)
+    live = job.rows
     if plan.operator.loss or MASK.name in plan:
         masks = (counted(block) if plan.operator.loss else block[MASK.name] for block in blocks.of_indices(bound))
         live = sum(map(np.count_nonzero, masks))

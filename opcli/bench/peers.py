@@ -9,7 +9,7 @@ import numpy as np
 from opcli.checks.problem import Problem
 from opcli.errors import InputError
 from opcli.host import Array
-from opcli.ops.declare import Kind
+from opcli.ops.tensors import Kind
 
 
 class Way(NamedTuple):
@@ -81,7 +81,7 @@ def with_torch(problem: Problem, grad: bool, threads: int, device: str, compiles
         torch.compiler.reset()
         forwards.append(("compiled", torch.compile(peer.forward)))
     # Where opcli's gradient repeats none of the forward pass, PyTorch's is timed without it too.
-    read = {name for step in problem.bound(grad).job.plan.steps for name in step.reads}
+    read = problem.bound(grad).program.whole.reads
     again = any(tensor.kind is Kind.FLOAT and tensor.name in read for tensor in operator.inputs)
     for name, forward in forwards:
         compute = _differentiated(torch, forward, leaves, tensors[operator.incoming.name], again) if grad else forward

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from opcli.bench.machine import Bandwidth, cpu_bandwidth, wall
-from opcli.engine.report import CACHE_LINE
+from opcli.engine.batch.report import CACHE_LINE
 from opcli.engine.request import Request
 from opcli.ops.case import Tensors
 

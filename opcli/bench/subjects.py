@@ -9,9 +9,9 @@ import numpy as np
 
 from opcli.bench.rigs import Rig
 from opcli.checks.problem import Problem, excerpt
-from opcli.engine.from_file import prepare_file
-from opcli.engine.report import layouts
+from opcli.engine.batch.item import prepare_file
 from opcli.engine.request import Request
+from opcli.engine.run.results import layouts_of
 from opcli.errors import InputError
 from opcli.ops.case import Workload, normal
 from opcli.ops.declare import Operator
@@ -32,7 +32,7 @@ def completed(problem: Problem) -> Problem:
     problem = replace(problem, attrs={a.name: bound.job.attrs[a.name] for a in operator.attributes if a.from_files})
     if not operator.differentiated:
         return problem
-    layout = layouts(bound)[operator.differentiated]
+    layout = layouts_of(bound)[operator.differentiated]
     return problem.holding(
         {operator.incoming.name: normal(np.random.default_rng(1), *layout.shape).astype(layout.dtype, copy=False)}
     )

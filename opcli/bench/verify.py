@@ -14,10 +14,10 @@ import numpy as np
 from opcli.checks.problem import Problem, dense, excerpt, sequences_in
 from opcli.checks.reference import reference
 from opcli.checks.tolerance import Tolerance, compare_tensors
-from opcli.engine.blocks import Bound
+from opcli.engine.run.blocks import Bound
 from opcli.host import Array
 from opcli.ops.case import Tensors
-from opcli.ops.declare import Kind, Role
+from opcli.ops.tensors import Kind, Role
 from opcli.storage.source import ArraySource
 
 ROWS, ENTRIES = 256, 1 << 21  # about, at each end
@@ -33,7 +33,7 @@ def _ends(bound: Bound) -> Iterator[range]:
     job = bound.job
     width = sum(slot.width for slot in job.plan.inputs.values() if slot.tensor.role is Role.ROW)
     count = min(job.rows, max(min(ROWS, ENTRIES // max(width, 1)), 1)) if width else job.rows
-    has_sequences = job.plan.by_sequence or job.plan.levels or job.plan.axes > 1
+    has_sequences = bound.program.by_sequence or job.plan.levels or job.plan.axes > 1
     offsets = (
         next(bound.cuts.windows(job.sequences + 1))[1]
         if has_sequences

@@ -14,10 +14,11 @@ from opcli.checks.extensions import padded_forms, padded_refusals
 from opcli.checks.problem import Problem
 from opcli.checks.reference import reference, result_type
 from opcli.checks.rounding import tolerances
-from opcli.engine.report import layouts
+from opcli.engine.run.results import layouts_of
 from opcli.errors import InputError
 from opcli.ops.case import Case, Refusal, Tensors
-from opcli.ops.declare import Kind, Operator
+from opcli.ops.declare import Operator
+from opcli.ops.tensors import Kind
 from opcli.storage import output
 from opcli.storage.sink import Layout
 from opcli.version import FORMAT, VERSION
@@ -79,7 +80,7 @@ class Conformance(NamedTuple):
         )
         if not self.operator.differentiated:
             return problem
-        shape = layouts(problem.bound(False))[self.operator.differentiated].shape
+        shape = layouts_of(problem.bound(False))[self.operator.differentiated].shape
         return problem.holding(
             {self.operator.incoming.name: _rng(self.case.name).normal(size=shape).astype(result_type(problem))}
         )

@@ -19,7 +19,8 @@ from opcli.checks.tolerance import is_stand_in
 from opcli.errors import InputError
 from opcli.host import Array, distinct, is_float
 from opcli.ops.case import Tensors
-from opcli.ops.declare import GRAD, Operator, Role, Tensor
+from opcli.ops.declare import Operator
+from opcli.ops.tensors import GRAD, Role, Tensor
 from opcli.storage.spelling import level_name
 
 Evaluate = Callable[[Tensors, bool], Tensors]
@@ -170,7 +171,7 @@ class Check:
         return turns
 
     def _steps(self, tensor: Tensor, values: Array, floor: float) -> Array:
-        steps = self.settings.eps * np.maximum(np.abs(values), 0 if tensor.positive else floor)
+        steps = self.settings.eps * np.maximum(np.abs(values), 0 if tensor.numerics.positive else floor)
         return np.where(np.isfinite(values), (values + steps) - values, 0)
 
     def _entries(self, result: Result, tensor: Tensor, at: Array, floor: float, scale: float) -> Array:
@@ -231,7 +232,7 @@ class Check:
             at = at[self._turns(self._units(tensor, at)) < min(passes, 512)]
         sampled, scale = len(at) < values.size, float(np.abs(gradient[np.isfinite(gradient)]).max(initial=0))
         # A step in proportion to a tiny value drowns in rounding; a larger one may cross a kink. Try both.
-        for floor in (1.0,) if tensor.positive else (1.0, min(self._typical(values.reshape(-1)), 1.0) / 100):
+        for floor in (1.0,) if tensor.numerics.positive else (1.0, min(self._typical(values.reshape(-1)), 1.0) / 100):
             at = self._entries(result, tensor, at, floor, scale)
         if len(at) and tensor.role is not Role.ROW:  # one row at a kink must not hide a table's entry for all rows
             with self._around_kinks(tensor, at):

@@ -7,7 +7,8 @@ import numpy as np
 
 from opcli.host import Array
 from opcli.ops.case import Attrs, Case, Refusal, Tensors, changed, offsets
-from opcli.ops.declare import MASK, Kind, Operator, Role
+from opcli.ops.declare import Operator
+from opcli.ops.tensors import MASK, Kind, Role
 from opcli.storage.spelling import level_name
 
 MASKS = np.array([[1, 1, 1, 0], [0, 1, 1, 1], [1, 0, 1, 1]]), np.array([[0, 0, 0, 0, 0, 0], [1, 1, 0, 1, 1, 1]])

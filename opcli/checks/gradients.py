@@ -13,16 +13,16 @@ from opcli.checks.differences import Result, Settings, check_gradient
 from opcli.checks.problem import Problem, excerpt
 from opcli.checks.rounding import streamed_tolerances
 from opcli.checks.tolerance import Tolerance, Verdict
-from opcli.engine import blocks
-from opcli.engine.blocks import Bound
-from opcli.engine.from_file import Task, prepare_file, run_task
-from opcli.engine.names import answering, listing
+from opcli.engine.batch.item import Item, prepare_file, run_item
+from opcli.engine.bind.names import answering, listing
 from opcli.engine.request import Request
+from opcli.engine.run import blocks
+from opcli.engine.run.blocks import Bound
 from opcli.errors import InputError
 from opcli.host.interrupt import on_interrupt
 from opcli.ops.case import Tensors
-from opcli.ops.declare import MASK, Role
 from opcli.ops.job import counted
+from opcli.ops.tensors import MASK, Role
 from opcli.storage.files import Files, Location
 
 MOST_ENTRIES = 1 << 22  # in the rows that are checked
@@ -91,7 +91,7 @@ def _judge_port(
         raise InputError(f"{theirs.label} holds none of {', '.join(names)}. There is: {listing(theirs.names())}")
     scratch = tempfile.TemporaryDirectory(prefix="opcli-")
     with scratch as folder, on_interrupt(scratch.cleanup), Files() as own:
-        run_task(request, Task(location, path := Path(folder, "kernel.h5")), files)
+        run_item(request, Item(location, path := Path(folder, "kernel.h5")), files)
         each = streamed_tolerances(prepared, Path(folder)) if given.rtol is given.atol is None else {}
         lone = theirs.single and len(names) == 1
         return [
@@ -114,7 +114,7 @@ def check_file(request: Request, text: str | None, settings: Settings, port: str
         try:
             results = _check(request, bound, rows, settings)
         except InputError:
-            run_task(forward, Task(location, None), files)  # refuses too, naming the file and the true position
+            run_item(forward, Item(location, None), files)  # refuses too, naming the file and the true position
             raise
     part = None if len(rows) == bound.job.rows else [rows.start, rows.stop]
     return Outcome(request.name, text or "bound tensors", results, part, verdicts)

@@ -8,16 +8,16 @@ from typing import Any
 
 from opcli import ops
 from opcli.checks import walk
-from opcli.checks.statistics import Level, Statistics, first_bad, lengths, sequence_of, statistics
-from opcli.engine.bind import Binding
-from opcli.engine.prepare import check_written, prepare
+from opcli.checks.statistics import Lengths, Statistics, first_bad, lengths, sequence_of, statistics
+from opcli.engine.bind.tensors import Binding
+from opcli.engine.prepare import prepare
 from opcli.engine.request import Request
 from opcli.errors import Damaged, InputError, MissingAttribute, NotNumbers
 from opcli.host import Shape
-from opcli.ops.declare import MASK, Kind, Tensor
 from opcli.ops.job import Job
+from opcli.ops.tensors import MASK, Kind, Tensor
 from opcli.storage.files import Files
-from opcli.storage.source import Container, Source
+from opcli.storage.source import Container, Source, check_written
 from opcli.storage.spelling import level_name, normal
 
 
@@ -28,7 +28,7 @@ class TensorInfo:
     dtype: str = ""
     storage: str = ""
     statistics: Statistics | None = None
-    lod: list[Level] = field(default_factory=list)
+    lod: list[Lengths] = field(default_factory=list)
     note: str = ""
     damaged: bool = False
     refused: bool = False
@@ -102,7 +102,7 @@ def _describe(lods: walk.Lods, name: str) -> TensorInfo:
         if source.sparse:
             info.note = f"{name} is row-sparse: {source.rows:,} of {source.sparse.height:,} rows"
     except InputError as error:
-        info.note = str(error)
+        info.note = error.for_command_line()
         info.refused = not isinstance(error, NotNumbers) and info.statistics is None
         info.damaged = info.refused and isinstance(error, Damaged)
     return info
@@ -115,12 +115,14 @@ def _is_plausible(tensor: Tensor, info: TensorInfo, job: Job | None) -> bool:
         return True
     beyond = (
         job
-        and tensor.below in job.plan.sizes
-        and values.max >= job.plan[tensor.below]
-        and values.max != job.attrs.get(tensor.spared)
+        and tensor.bounds.below in job.plan.sizes
+        and values.max >= job.plan[tensor.bounds.below]
+        and values.max != job.attrs.get(tensor.bounds.exempt)
     )
     is_data = tensor.kind is Kind.INTEGER and "float" in info.dtype
-    return not ((beyond and job and MASK.name not in job.plan) or is_data or (tensor.positive and values.min < 0))
+    return not (
+        (beyond and job and MASK.name not in job.plan) or is_data or (tensor.numerics.positive and values.min < 0)
+    )
 
 
 def _fit(request: Request, group: Container, files: Files, found: dict[str, TensorInfo]) -> Fit | None:
@@ -128,7 +130,7 @@ def _fit(request: Request, group: Container, files: Files, found: dict[str, Tens
     try:
         binding = Binding(request, group, files)
         try:
-            job = prepare(binding).bound.job
+            job = prepare(request, group, files).bound.job
         except MissingAttribute as missing:
             given = {*group.attributes(), *group.names()}
             wanted = [a for a in operator.attributes if a.name == missing.name or (a.required and a.name not in given)]
@@ -155,7 +157,7 @@ def _fits(group: Container, files: Files, found: dict[str, TensorInfo]) -> list[
     for operator in ops.operators():
         tensors = operator.reads(bool(operator.differentiated))
         if group.single or names & {
-            normal(name) for t in tensors for name in (t.name, *t.also, *t.otherwise, *operator.stand_ins.values())
+            normal(name) for t in tensors for name in (*t.spellings, *operator.stand_ins.values())
         }:
             fits += [
                 _fit(Request(operator.name, grad), group, files, found)
@@ -178,7 +180,10 @@ def describe(group: Container, files: Files) -> GroupInfo:
 
 def check_finite(text: str, files: Files) -> tuple[Finding | None, int]:
     """The first bad value, and the number of tensors that were looked at."""
-    count, masked = 0, {normal(tensor.name) for op in ops.operators() for tensor in op.outputs if tensor.masked}
+    count, masked = (
+        0,
+        {normal(tensor.name) for op in ops.operators() for tensor in op.outputs if tensor.numerics.masked},
+    )
     unreadable: list[InputError] = []
     for group in _every_group(text, files, unreadable):
         for name in walk.tensors(group):

@@ -5,12 +5,16 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from opcli.engine import blocks, in_memory
-from opcli.engine.blocks import Bound
+from opcli.engine import call
+from opcli.engine.prepare import prepare
 from opcli.engine.request import Request
+from opcli.engine.run import blocks
+from opcli.engine.run.blocks import Bound
 from opcli.host import Array, arithmetic_dtype, is_float, memory
 from opcli.ops.case import Attrs, Tensors
-from opcli.ops.declare import Operator, Role
+from opcli.ops.declare import Operator
+from opcli.ops.tensors import Role
+from opcli.storage.arrays import Arrays
 from opcli.storage.files import Files
 from opcli.storage.spelling import level_name, sparse_names
 
@@ -32,10 +36,10 @@ class Problem:
         return Request(self.operator.name, grad, flags=self.attrs, device=device, threads=threads, compat=compat)
 
     def run(self, grad: bool, device: str = "cpu", threads: int | None = None) -> Tensors:
-        return in_memory.run(self.request(grad, device, threads), self.inputs(grad))
+        return call.run(self.request(grad, device, threads), self.inputs(grad))
 
     def bound(self, grad: bool) -> Bound:
-        return in_memory.bind(self.request(grad), self.inputs(grad), Files()).bound
+        return prepare(self.request(grad), Arrays(self.inputs(grad)), Files()).bound
 
     def holding(self, tensors: Tensors) -> "Problem":
         return replace(self, tensors=self.tensors | tensors)
@@ -85,7 +89,7 @@ def excerpt(bound: Bound, rows: range, flat: bool = False) -> Problem:
         source, role = bound.sources[name], slot.tensor.role
         span = rows if role is Role.ROW else sequences if role is Role.SEQUENCE else range(source.rows)
         memory.require(4 * 8 * len(span) * slot.width, f"{source.label}, in float64 and with its gradient,")
-        values = blocks.as_matrix(job, slot, source.read(span.start, span.stop), span.start)
+        values = blocks.read_rows(bound, name, span)
         front = lead if role is Role.ROW else (len(span),) if role is Role.SEQUENCE else ()
         tensors[name] = np.array(values).view(arithmetic_dtype(values.dtype.name)).reshape(front + slot.shape)
         source.verify()

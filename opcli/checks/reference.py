@@ -8,11 +8,12 @@ import math
 import numpy as np
 
 from opcli.checks.problem import Problem
-from opcli.engine.labels import FIRST_LABELS
 from opcli.host import Array, Shape, is_float
 from opcli.ops.case import Attrs, Tensors
-from opcli.ops.declare import MASK, Kind, Operator, Role
+from opcli.ops.declare import Operator
+from opcli.ops.indices import FIRST_LABELS
 from opcli.ops.losses import SEQUENCE_LOSS, SEQUENCE_ROWS
+from opcli.ops.tensors import MASK, Kind, Role
 from opcli.storage.spelling import level_name, levels_in
 
 

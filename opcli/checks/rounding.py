@@ -20,16 +20,17 @@ from opcli.checks.problem import Problem
 from opcli.checks.reference import exact, result_type
 from opcli.checks.tolerance import RTOLS
 from opcli.devices import open_device
-from opcli.engine import in_memory
-from opcli.engine.convert import FLOAT64
-from opcli.engine.prepare import Prepared, with_table_rows
-from opcli.engine.report import layouts
-from opcli.engine.stream import Stream
-from opcli.host import Array, DType, Shape, is_float, widened
+from opcli.engine.prepare import Prepared, prepare
+from opcli.engine.run.loop import run_job
+from opcli.engine.run.results import layouts_of
+from opcli.engine.run.tables import narrowed
+from opcli.host import FLOAT64, Array, DType, Shape, is_float, widened
 from opcli.kernels import HUGE
 from opcli.ops.case import Tensors
-from opcli.ops.declare import Kind, Operator, Tensor
+from opcli.ops.declare import Operator
 from opcli.ops.job import Job
+from opcli.ops.tensors import Kind, Tensor
+from opcli.storage.arrays import Arrays
 from opcli.storage.files import Files
 from opcli.storage.scratch import Scratch
 from opcli.storage.sink import Sink
@@ -87,7 +88,7 @@ class Envelope(Linear):
                 plain[:] = values
             elif kind == "moved":
                 np.hypot(spread, np.nan_to_num(values - plain, posinf=0, neginf=0), out=spread)
-            elif self._declared.cancels:
+            elif self._declared.numerics.cancels:
                 np.maximum(unsaturated, np.abs(values), out=unsaturated, where=np.abs(values) < HUGE / 10)
         if self._scratch:
             for offset, part in zip(self._offsets(first), parts, strict=True):
@@ -95,7 +96,7 @@ class Envelope(Linear):
 
     def entries(self, first: int, count: int, access: Access) -> Array:
         plain, spread, unsaturated = self._parts(first, count)
-        return self._rounding.tolerance(plain, spread, unsaturated + self._declared.is_log)
+        return self._rounding.tolerance(plain, spread, unsaturated + self._declared.numerics.is_log)
 
 
 class Rounding:
@@ -105,7 +106,7 @@ class Rounding:
         forward = [slot for name, slot in floats.items() if any(name == each.name for each in plan.operator.inputs)]
         self.computed, self.step = plan.dtype, 2.0 ** (-24 if plan.dtype.itemsize == 4 else -44)
         self.stored: DType = min((slot.dtype for slot in forward), key=lambda dtype: dtype.itemsize, default=plan.dtype)
-        self.saturating = [slot.tensor.name for slot in forward if not slot.tensor.positive]
+        self.saturating = [slot.tensor.name for slot in forward if not slot.tensor.numerics.positive]
         # A serial sum of n terms is off by about √n roundings of the whole.
         self.growth = max(math.sqrt(max(job.rows, *(slot.width for slot in floats.values()), 1)) / 16, 2)
 
@@ -171,14 +172,14 @@ def streamed_tolerances(prepared: Prepared, folder: Path) -> Mapping[str, Source
             name: Decoded(source, np.dtype("f8"), partial(change, name))
             if job.plan.inputs[name].tensor.kind is Kind.FLOAT
             else source
-            for name, source in prepared.stored.items()
+            for name, source in prepared.inputs.stored.items()
             if name not in checked
         }
-        trial = with_table_rows(in_memory.bind(request, inputs | lod, Files()).bound)
-        for name, layout in layouts(trial).items():
+        trial = narrowed(prepare(request, Arrays(inputs | lod), Files()).bound)
+        for name, layout in layouts_of(trial).items():
             if is_float(layout.dtype) and name not in envelopes:
                 envelopes[name] = Envelope(
                     name, layout.shape, rounding, _declared(operator, request.grad, name), folder
                 )
-        Stream(trial, open_device("cpu", request.threads), folder).run(_Noting(layouts(trial), envelopes, kind))
+        run_job(trial, open_device("cpu", request.threads), _Noting(layouts_of(trial), envelopes, kind), folder)
     return envelopes

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from opcli.checks.problem import Problem, excerpt
-from opcli.ops.declare import Role
+from opcli.ops.tensors import Role
 from opcli.storage.spelling import levels_in
 
 MOST_TRIES = 48

@@ -8,9 +8,9 @@ import numpy as np
 
 from opcli.checks.tolerance import is_stand_in
 from opcli.checks.windows import Windows, pieces
-from opcli.engine.offsets import Offsets
 from opcli.host import Array, is_float, widened
 from opcli.kernels import HUGE
+from opcli.storage.offsets import Offsets
 from opcli.storage.source import Source
 
 
@@ -26,7 +26,7 @@ class Statistics:
 
 
 @dataclass
-class Level:
+class Lengths:
     name: str
     sequences: int
     shortest: int = 0
@@ -89,8 +89,8 @@ def first_bad(source: Source, masked: bool) -> tuple[list[int], Any] | None:
     return None
 
 
-def lengths(name: str, level: Offsets) -> Level:
-    found, counts = Level(name, level.sequences, 2**63 if level.sequences else 0), np.zeros(65, np.int64)
+def lengths(name: str, level: Offsets) -> Lengths:
+    found, counts = Lengths(name, level.sequences, 2**63 if level.sequences else 0), np.zeros(65, np.int64)
     for _, offsets in level.windows() if level.sequences else ():
         sizes: Array = np.diff(offsets)
         found.shortest, found.longest = min(found.shortest, int(sizes.min())), max(found.longest, int(sizes.max()))

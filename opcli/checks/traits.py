@@ -7,7 +7,7 @@ import numpy as np
 
 from opcli.checks.problem import Problem
 from opcli.host import is_float
-from opcli.ops.declare import Role
+from opcli.ops.tensors import Role
 
 Traits = Mapping[str, Any]
 """Each key is a phrase. A count or a name fills its {}, and a phrase without one is true or false."""

@@ -16,7 +16,7 @@ from opcli.checks.reference import reference
 from opcli.checks.rounding import tolerances
 from opcli.checks.shrink import shrunk
 from opcli.checks.tolerance import Tolerance, Verdict
-from opcli.engine.attributes import parse
+from opcli.engine.bind.attributes import parse
 from opcli.errors import InputError
 from opcli.host import threads
 from opcli.host.interrupt import on_interrupt

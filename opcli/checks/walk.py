@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from functools import cache, lru_cache
 
 from opcli import ops
-from opcli.engine.offsets import Offsets, checked_levels
 from opcli.errors import InputError
 from opcli.storage.files import in_order
+from opcli.storage.offsets import Offsets, checked_levels
 from opcli.storage.output import RECORD
 from opcli.storage.source import Container, Source
-from opcli.storage.spelling import Form, Level, level_of, normal, owner_of
+from opcli.storage.spelling import Form, LevelName, level_of, normal, owner_of
 
 
 def groups(
@@ -53,7 +53,7 @@ class Lods:
             if (owner := owner_of(name)) is not None:
                 self._members.setdefault(owner, []).append(name)
 
-    def named(self, owner: str) -> dict[Level, str]:
+    def named(self, owner: str) -> dict[LevelName, str]:
         """The members that bear the tensor's name, or with "" the bare ones, outermost level first."""
         found = {level: name for name in self._members.get(normal(owner), ()) if (level := level_of(name, owner))}
         return dict(sorted(found.items(), key=lambda pair: pair[0].number))

@@ -95,7 +95,7 @@ codecs.register_error("marks", _in_ascii)
 
 def describe_failure(error: BaseException) -> str:
     if isinstance(error, InputError):
-        return str(error)
+        return error.for_command_line()
     if isinstance(error, MemoryError):
         return f"out of memory ({error}). A smaller --memory may help"
     return f"failed: {type(error).__name__}: {error}\nOPCLI_TRACEBACK=1 shows where"

@@ -7,7 +7,8 @@ import click
 from opcli import ops
 from opcli.cli import options
 from opcli.cli.console import print_json, say, show, text
-from opcli.ops.declare import Operator, Tensor
+from opcli.ops.declare import Operator
+from opcli.ops.tensors import Tensor
 
 
 def _as_data(operator: Operator) -> dict[str, Any]:

@@ -11,7 +11,8 @@ import click
 from opcli import ops
 from opcli.errors import InputError
 from opcli.host.memory import parse_size
-from opcli.ops.declare import Attribute, Operator, Tensor
+from opcli.ops.declare import Attribute, Operator
+from opcli.ops.tensors import Tensor
 
 F = TypeVar("F", bound=Callable[..., Any])
 ATTRIBUTE = "attribute_"  # keeps an operator's flags apart from the command's own
@@ -30,6 +31,10 @@ def tolerance(given: str) -> float:
     if not 0 <= float(given) < float("inf"):
         raise ValueError(f"{given} is not a finite number of 0 or more")
     return float(given)
+
+
+def names(given: str) -> tuple[str, ...]:
+    return tuple(given.split(","))
 
 
 def report_file(given: str) -> str:

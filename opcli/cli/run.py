@@ -14,34 +14,36 @@ from opcli.cli.console import print_json, progress_bar
 from opcli.storage.urls import redacted
 
 if TYPE_CHECKING:
-    from opcli.engine.report import Report
+    from opcli.engine.batch.report import Report
     from opcli.engine.request import Request
 
 
 def _run(request: "Request", inputs: tuple[str, ...], given: dict[str, Any], reports: list["Report"]) -> bool:
     """Add each input's report as it comes. Returns whether it is a batch."""
     from opcli.cli import run_report
-    from opcli.engine import batch
+    from opcli.engine.batch.schedule import make_schedule, run_here
     from opcli.storage.files import Files
 
     with Files() as files:
-        plan = batch.schedule(request, inputs, given["output"], not given["no_output"], given["resume"], files)
-        plan.sweep()
-        with progress_bar(request.name, len(plan.tasks), not given["quiet"]) as progress:
+        schedule = make_schedule(
+            request, inputs, given["output"], files, write=not given["no_output"], resume=given["resume"]
+        )
+        schedule.sweep()
+        with progress_bar(request.name, len(schedule.items), not given["quiet"]) as progress:
             if given["workers"] or given["scheduler"]:
-                from opcli.engine.cluster import run_on_cluster
+                from opcli.engine.batch.cluster import run_on_cluster
 
-                results = run_on_cluster(request, plan, given["workers"], given["scheduler"], progress)
+                results = run_on_cluster(request, schedule, given["workers"], given["scheduler"], progress)
             else:
-                results = batch.run_here(request, plan, files, progress)
+                results = run_here(request, schedule, files, progress)
             with closing(results):
-                for report in chain(plan.settled, results):
+                for report in chain(schedule.settled, results):
                     if report.error and not (reports and reports[-1].error == report.error):
                         complain(report.error)
                     reports.append(report)
                     if given["as_json"]:
                         print_json(run_report.as_data(report))
-    return plan.several
+    return schedule.several
 
 
 @click.command("run", cls=options.OperatorCommand)
@@ -52,6 +54,7 @@ def _run(request: "Request", inputs: tuple[str, ...], given: dict[str, Any], rep
 )
 @click.option("--grad", is_flag=True, help="Compute the inputs' gradients.")
 @click.option("--grad-ones", is_flag=True, help="As --grad, with ones as the output's gradient.")
+@click.option("--outputs", type=options.names, metavar="NAME,...", help="Compute only these results.")
 @options.binding
 @click.option("--force", is_flag=True, help="Replace a file that is not an earlier opcli output.")
 @click.option("--resume", is_flag=True, help="Skip inputs whose output is up to date.")
@@ -67,10 +70,11 @@ def command(operator: str, inputs: tuple[str, ...], **given: Any) -> None:
     names a group inside a file, and FILE:/step_* several.
     """
     from opcli.cli import run_report
-    from opcli.engine import batch
-    from opcli.engine.report import Report
+    from opcli.engine.batch.report import Report, total_of
 
-    started, request, reports = time.perf_counter(), options.request_from(operator, given), list[Report]()
+    started = time.perf_counter()
+    request = options.request_from(operator, given)
+    reports: list[Report] = []
     if given["workers"] and given["scheduler"]:
         raise click.UsageError("--workers starts a cluster and --scheduler uses one: give only one of them")
     try:
@@ -83,7 +87,7 @@ def command(operator: str, inputs: tuple[str, ...], **given: Any) -> None:
             failure = Report(request.name, request.grad, given_input, device=request.device)
             print_json(run_report.as_data(replace(failure, status="refused", error=describe_failure(error))))
         raise
-    total = batch.total(reports, bool(request.operator.loss) and not request.grad)
+    total = total_of(reports, request.has_loss)
     if given["as_json"]:
         if several:
             print_json({"total": total})

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from opcli.cli.console import bar, duration, say, shape, show, strict, text
-from opcli.engine.report import Report
+from opcli.engine.batch.report import Report
 from opcli.host.memory import format_size
 
 STYLES = {"refused": "red", "done": "green"}

@@ -38,7 +38,8 @@ class Device:
         return {}
 
 
-def open_device(name: str, threads: int | None) -> Device:
+def open_device(name: str, threads: int | None, resident: Any = None) -> Device:
+    """`resident` is the launcher for the GPU on which the tensors lie, if they do."""
     if name not in DEVICES:
         raise InputError(f"there is no device {name!r}. The devices are {' and '.join(DEVICES)}")
     if name == "cpu":
@@ -47,4 +48,5 @@ def open_device(name: str, threads: int | None) -> Device:
         from opcli.devices.gpu import Gpu
         from opcli.kernels.gpu.card import open_card
 
-        return Gpu(card := open_card(), card.kernels, threads)
+        card = resident.card if resident else open_card()
+        return Gpu(card, resident.stream if resident else card.kernels, threads)

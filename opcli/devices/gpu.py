@@ -1,13 +1,15 @@
 """The GPU. Uploads, kernels and downloads each have a stream, so that one block's copies overlap another's kernels."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
 
 from opcli.devices import Device
-from opcli.errors import InputError
+from opcli.errors import InputError, Option
 from opcli.host import Array, threads
+from opcli.kernels import Fault
 from opcli.kernels.gpu.card import PINNED, Allocation, Card
 from opcli.kernels.gpu.launch import FaultCell, Stream
 from opcli.ops.job import Block
@@ -17,9 +19,26 @@ COPIED = 4 << 20  # bytes that one thread copies at a time, to or from pinned me
 
 def out_of_memory(card: Card) -> InputError:
     return InputError(
-        f"{card.name} is out of memory. It must hold the tables, their gradients and two blocks: "
-        "lower --memory, or give --is-sparse if the operator has it"
+        f"{card.name} is out of memory. It must hold the tables, their gradients and two blocks: lower ",
+        Option("memory"),
+        ", or give ",
+        Option("is_sparse", True),
+        " if the operator has it",
     )
+
+
+@contextmanager
+def in_place(launcher: Stream) -> Iterator[None]:
+    """Surrounds a job on tensors that are on a card. After a failure its stream is drained, and its fault forgotten."""
+    with launcher.driver:
+        try:
+            yield
+        except BaseException as error:
+            with suppress(Fault):
+                launcher.wait()
+            if isinstance(error, MemoryError) and "GPU" in str(error):
+                raise out_of_memory(launcher.card) from error
+            raise
 
 
 class Gpu(Device):

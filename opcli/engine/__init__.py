@@ -1,1 +1,1 @@
-"""From a request to results: bind names, check, cut blocks, execute and time. It knows no operator by name."""
+"""From a request and its inputs to results. Each stage hands the next a value that it never changes again."""

@@ -21,6 +21,7 @@ class Request:
     grad_ones: bool = False
     flags: Mapping[str, Any] = field(default_factory=dict)
     """Attributes that the user gave."""
+    outputs: tuple[str, ...] | None = None
     bindings: tuple[str, ...] = ()
     """NAME=SOURCE"""
     supplements: tuple[str, ...] = ()
@@ -32,8 +33,6 @@ class Request:
     force: bool = False
     uint16: str | None = None
     """What uint16 data stands for: bfloat16 or integer."""
-    unwanted: frozenset[str] = frozenset()
-    """Gradients that nobody needs."""
 
     def __post_init__(self) -> None:
         operator, grad = ops.find(self.name)
@@ -41,6 +40,8 @@ class Request:
         object.__setattr__(self, "grad", bool(self.grad or grad or self.grad_ones))
         if self.grad and not operator.differentiated:
             raise InputError(f"{operator.name} has no gradient")
+        if self.outputs is not None:
+            object.__setattr__(self, "outputs", operator.results_named(self.outputs, self.grad))
         if self.compat not in (None, "paddle"):
             raise InputError(f"compat is {self.compat!r}, but the only mode is 'paddle'")
         if self.uint16 not in (None, "bfloat16", "integer"):
@@ -48,7 +49,7 @@ class Request:
         if self.threads is not None and self.threads not in range(1, MAX_THREADS + 1):
             raise InputError(f"threads is {self.threads!r}, but it must be from 1 to {MAX_THREADS}")
         known = [attribute.name for attribute in operator.attributes]
-        for name in self.flags.keys() - known:
+        for name in sorted(self.flags.keys() - known):
             raise InputError(f"{operator.name} has no attribute {name!r}. It has: {', '.join(known) or 'none'}")
 
     @property
@@ -58,3 +59,9 @@ class Request:
     @property
     def thread_count(self) -> int:
         return int(self.threads or usable_cores())
+
+    @property
+    def has_loss(self) -> bool:
+        """Whether a loss is among the results."""
+        loss = self.operator.loss
+        return bool(loss) and (not self.grad if self.outputs is None else loss in self.outputs)

@@ -7,6 +7,7 @@ import numpy as np
 Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 DType: TypeAlias = np.dtype[Any]
 Shape: TypeAlias = tuple[int, ...]
+FLOAT32, FLOAT64, INT32, INT64 = map(np.dtype, ("f4", "f8", "i4", "i8"))
 
 
 def distinct(values: Array) -> Array:

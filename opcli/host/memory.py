@@ -7,7 +7,7 @@ import re
 import resource
 from pathlib import Path
 
-from opcli.errors import InputError
+from opcli.errors import InputError, Words
 
 UNITS = "KMGTPE"
 SMALL = 64 << 20  # not worth asking the system about
@@ -46,7 +46,7 @@ def available() -> int:
     return max(min(room), 0)
 
 
-def require(size: int, what: str) -> None:
+def require(size: int, *what: Words) -> None:
     """Refuse, before allocating it, what cannot fit."""
     if size > SMALL and size > (room := available()):
-        raise InputError(f"{what} needs {format_size(size)} of memory, and {format_size(room)} is available")
+        raise InputError(*what, f" needs {format_size(size)} of memory, and {format_size(room)} is available")

@@ -14,11 +14,11 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 MAX_THREADS = 1024
 
-_idle: list["SimpleQueue[Errand]"] = []  # the inbox of each thread that has nothing to do
+_idle: list["SimpleQueue[Task]"] = []  # the inbox of each thread that has nothing to do
 os.register_at_fork(after_in_child=_idle.clear)
 
 
-class Errand:
+class Task:
     """A call that a thread of the pool makes. If none has begun it by then, whoever asks for its result does."""
 
     def __init__(self, call: Callable[[], Any]) -> None:
@@ -27,7 +27,7 @@ class Errand:
         self._claim, self._running = threading.Lock(), threading.Lock()
         self._running.acquire()
 
-    def start(self) -> "Errand":
+    def start(self) -> "Task":
         try:
             inbox = _idle.pop()
         except IndexError:
@@ -40,15 +40,15 @@ class Errand:
         return self
 
     @staticmethod
-    def _serve(inbox: "SimpleQueue[Errand]") -> None:
+    def _serve(inbox: "SimpleQueue[Task]") -> None:
         while True:
-            errand = inbox.get()
-            if claimed := errand._claim.acquire(blocking=False):
-                errand._run()
+            task = inbox.get()
+            if claimed := task._claim.acquire(blocking=False):
+                task._run()
             _idle.append(inbox)
             if claimed:
-                errand._running.release()
-            del errand  # with the arrays that it refers to
+                task._running.release()
+            del task  # with the arrays that it refers to
 
     def _run(self) -> None:
         try:
@@ -113,7 +113,7 @@ def share(tasks: Iterable[T], worker: Callable[[Iterator[T]], None], threads: in
         finally:
             queue.clear()
 
-    helpers = [Errand(drain).start() for _ in range(min(threads, len(queue)) - 1)]
+    helpers = [Task(drain).start() for _ in range(min(threads, len(queue)) - 1)]
     try:
         drain()
     finally:

@@ -3,80 +3,21 @@
 import importlib
 import importlib.util
 import math
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from enum import Enum
 from functools import cache
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
+from opcli.errors import InputError, Option, Words
 from opcli.host.forks import cached_property
-from opcli.ops.plan import Inferred, Specs, Survey
+from opcli.ops.plan import Inferred, Spec, Specs, Survey
+from opcli.ops.tensors import Role, Tensor
 
 if TYPE_CHECKING:
     from opcli.host import Array
     from opcli.ops.job import Block, Job
-
-GRAD = "@GRAD"
-
-
-class Role(Enum):
-    """How a tensor is read and written. `Inferred.picks` marks the rows of which only a few entries are."""
-
-    ROW = "by rows"
-    SEQUENCE = "a row for each sequence"
-    TABLE = "gathered rows: held whole, or only the rows in use"
-    TILED = "in slabs of rows, again for each block"
-    WHOLE = "held whole"
-
-
-class Kind(Enum):
-    FLOAT = "float"
-    INDEX = "int64"
-    INTEGER = "integer"  # as an output, in the type that `infer` gives it
-    MASK = "0 or 1"
-
-
-@dataclass(frozen=True)
-class Tensor:
-    name: str
-    shape: str
-    """Axes such as "N K". Equal symbols must have equal sizes; "..." is any further axes; "*" any shape."""
-    help: str
-    kind: Kind = Kind.FLOAT
-    role: Role = Role.ROW
-    optional: bool = False
-    also: tuple[str, ...] = ()
-    """Other names that it is read under."""
-    otherwise: tuple[str, ...] = ()
-    """Names that it is read under when none of those is there."""
-    below: str = ""
-    """The size that bounds its values: they lie in [0, size), or below 0 too if it is `padded`."""
-    padded: bool = False
-    spared: str = ""
-    """The attribute that names a value which need not lie within them."""
-    grad: bool = False
-    """It has a gradient."""
-    positive: bool = False
-    """The operator is singular at 0, so finite differences must step in proportion to the value."""
-    sharded: bool = False
-    """It may lie in the shards that the PREFETCH attributes name."""
-    lod: slice | None = None
-    """On an input, that its LoD is read. On an output, the levels that it takes over."""
-    target: bool = False
-    """It says what a row should predict, so `shift` takes it from the next row."""
-    decisive: bool = False
-    """It changes the result of any job that it lies beside. An operator that does not read it refuses it."""
-    bias_of: str = ""
-    """The table that it is the bias of, and beside which it must not be left behind."""
-    cancels: bool = True
-    """A port may compute a small value as the difference of large ones. If not, it must keep its digits."""
-    is_log: bool = False
-    """It holds the logarithm of a rounded number, so however small it is, it may be off by a rounding of 1."""
-    counts: bool = False
-    """Its values are counts, so uint16 cannot be bfloat16 in disguise."""
-    masked: bool = False
-    """−1e20 is an ordinary value of it."""
 
 
 @dataclass(frozen=True)
@@ -89,16 +30,16 @@ class Attribute:
     """Each spelling in upper case, and the value that it stands for."""
     least: float = -math.inf
     required: bool = False
-    """Always, and not only with certain tensors."""
+    """Whether every job needs it, and not only one with certain tensors."""
     from_files: bool = True
-    decisive: bool = False
-    """As for a tensor, unless it has its default value."""
+    affects_result: bool = False
+    """Unless it has its default value, an operator that does not take it refuses it."""
     derive: Callable[["Array"], Any] | None = None
     """Its value when none is given, from the first labels that count. Such an attribute is no part of a plan."""
 
     @property
     def flag(self) -> str:
-        return "--" + self.name.replace("_", "-")
+        return Option(self.name).flag
 
 
 SPARSE = Attribute("is_sparse", bool, False, "Give W@GRAD row-sparse: the rows in use alone.")
@@ -108,9 +49,6 @@ PREFETCH = EPMAP, TABLE_NAMES, HEIGHT_SECTIONS, REMOTE_PREFETCH = (
     Attribute("table_names", list, None, "The dataset in each shard.  [default: W]", from_files=False),
     Attribute("height_sections", list, None, "The rows in each shard, to be checked.", from_files=False),
     Attribute("remote_prefetch", bool, None, "Fetch W from its shards. Implied by --epmap.", from_files=False),
-)
-MASK = Tensor(
-    "Mask", "N 1", "0 for a row that is padding", Kind.MASK, optional=True, also=("attention_mask",), decisive=True
 )
 
 Changes = Mapping[str, Tensor | None]
@@ -133,23 +71,21 @@ class Operator:
     """The output that is a loss for each row. See `ops/losses.py`."""
     label: str = ""
     """The input that holds each row's true classes."""
-    sparse: str = ""
-    """The table whose gradient can be row-sparse."""
+    soft_labels: str = ""
+    """The attribute that makes the labels a weight for each class."""
     stand_ins: Mapping[str, str] = field(default_factory=dict)
     """Names that are read instead, all together, when the first of these inputs is missing."""
     instead: str = ""
-    """The operator to name when this one is given padding."""
+    """The operator to name when this one is given padding. It then takes no leading axes."""
     select: Callable[[frozenset[str], Mapping[str, Any], frozenset[str]], Changes] = lambda names, attrs, given: {}
     """From the names that are there, the attributes and which of them were given: declarations that change, or None
     for a tensor that is not used."""
-    survey: Callable[[Specs, Callable[[str], "Array"]], Survey] = lambda specs, read: Survey()
+    survey: Callable[[Mapping[str, Spec], Callable[[str], "Array"]], Survey] = lambda inputs, read: Survey()
     """The step before `infer`, for sizes that only the data can give."""
     infer: Callable[[Specs], Inferred] = lambda specs: Inferred()
     """Checks sizes and attributes against each other, and says how the job runs. It must be a pure function."""
-    table_rows: Callable[["Job", "Block"], "Array"] | None = None
-    """The rows of the tables that a block uses, from its indices alone. Negative ones are passed over."""
     explain: Callable[["Job", "Block", int], None] = lambda job, block, item: None
-    """Raises the refusal for an item that a kernel turned down, where `below` does not cover it."""
+    """Raises the refusal for an item that a kernel turned down, where its `Bounds` do not cover it."""
 
     def module(self, name: str) -> ModuleType:
         """One of `reference`, `cases` and `bench` in the operator's folder."""
@@ -171,15 +107,28 @@ class Operator:
     @cached_property
     def incoming(self) -> Tensor:
         output = next(tensor for tensor in self.outputs if tensor.name == self.differentiated)
-        return replace(output, name=output.name + GRAD, help=f"the gradient of {output.name}", lod=None)
+        return replace(output.gradient(), lod=None)
 
     @cached_property
     def gradients(self) -> tuple[Tensor, ...]:
-        return tuple(
-            replace(tensor, name=tensor.name + GRAD, help=f"the gradient of {tensor.name}", also=(), otherwise=())
-            for tensor in self.inputs
-            if tensor.grad
-        )
+        return tuple(tensor.gradient() for tensor in self.inputs if tensor.grad)
+
+    def results_named(self, spellings: Iterable[str], grad: bool) -> tuple[str, ...]:
+        """The results that a user has named, in the declared order. Case, underscores and @ do not count."""
+        names = {re.sub("[_@]", "", each.name.lower()): each.name for each in (*self.outputs, *self.gradients)}
+        known = [tensor.name for tensor in (*self.outputs, *(self.gradients if grad else ()))]
+        chosen = set()
+        for spelling in list(spellings) or [""]:
+            name = names.get(re.sub("[_@]", "", str(spelling).strip().lower()))
+            if name not in known:
+                fix = (". For a gradient, give ", Option("grad", True)) if name else ()
+                raise InputError(f"{self.name} has no result {spelling!r}. It has {', '.join(known)}", *fix)
+            chosen.add(name)
+        return tuple(name for name in known if name in chosen)
+
+    def or_soft_labels(self, lead_in: str) -> tuple[Words, ...]:
+        """The end of a refusal of labels, if the operator can take them as weights."""
+        return (lead_in, Option(self.soft_labels, True)) if self.soft_labels else ()
 
     def reads(self, grad: bool) -> tuple[Tensor, ...]:
         return (*self.inputs, *self.stored, self.incoming) if grad else self.inputs

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
-from opcli.errors import InputError
+from opcli.errors import InputError, Words
 from opcli.host import Array, Shape
-from opcli.ops.declare import Role
-from opcli.ops.plan import Plan, Slot
+from opcli.ops.plan import NOTHING, Plan, Slot
+from opcli.ops.tensors import Role
 
 if TYPE_CHECKING:
     from opcli.kernels.launch import Launcher
@@ -26,17 +26,17 @@ class Job(NamedTuple):
     """The leading axes of the tensors that go by rows."""
     sequences: int
     attrs: Mapping[str, Any]
-    """The plan's, and the derived ones."""
-    table_rows: Array | None = None
-    """The rows that the tables are cut down to, ascending, unless they are held whole."""
+    """The plan's attributes, and the derived ones."""
+    table_rows: Mapping[str, Array] = NOTHING
+    """For each table that is not held whole, the rows that it is cut down to, ascending."""
     found: Any = None
 
     @property
     def rows(self) -> int:
         return math.prod(self.lead)
 
-    def rows_held(self, height: int) -> int:
-        return height if self.table_rows is None else len(self.table_rows)
+    def rows_held(self, table: str) -> int:
+        return len(self.table_rows[table]) if table in self.table_rows else self.plan.inputs[table].shape[0]
 
     def shape(self, slot: Slot) -> Shape:
         role = slot.tensor.role
@@ -66,13 +66,21 @@ class Block(dict[str, Any]):
     sequences = range(0)
     """The first may have begun in an earlier block, and the last may go on in a later one."""
     offsets: Any = None
-    """Of `sequences`, counted from the tensor's first row."""
+    """The offsets of `sequences`, counted from the tensor's first row."""
     continued = False
     """The first sequence began in an earlier block."""
     unfinished = False
     """The last sequence goes on."""
     targets: "Targets"
-    """For a loss."""
+    """Only a loss's block has them."""
+
+    @staticmethod
+    def of(rows: range, sequences: range = range(0), offsets: Any = None) -> "Block":
+        block = Block()
+        block.rows = rows
+        block.sequences = sequences
+        block.offsets = offsets
+        return block
 
     def span(self, role: Role) -> range:
         return self.rows if role is Role.ROW else self.sequences if role is Role.SEQUENCE else range(0)
@@ -87,16 +95,18 @@ class Block(dict[str, Any]):
 def entry(job: Job, block: Block, name: str, row: int, column: int) -> str:
     """`in.h5: X[7, 3] is 1.5`, for an entry of a block."""
     slot = job.plan.inputs[name]
-    first = block.span(slot.tensor.role).start + bool(slot.tensor.target and job.attrs.get("shift"))
+    first = block.span(slot.tensor.role).start
+    if slot.tensor.target and slot.ahead:  # it has been shifted
+        first += 1
     position = np.unravel_index((first + row) * slot.width + column, job.shape(slot))
     return f"{slot.label}[{', '.join(map(str, position))}] is {block[name][row, column]!s}"
 
 
-def refuse_first(job: Job, block: Block, name: str, bad: Array, reason: str) -> None:
+def refuse_first(job: Job, block: Block, name: str, bad: Array, *reason: Words) -> None:
     """Refuse the first entry of a block's tensor that `bad` marks, if there is one."""
     if bad.any():
         row, column = divmod(int(bad.argmax()), bad.shape[1])
-        raise InputError(f"{entry(job, block, name, row, column)}{reason}")
+        raise InputError(entry(job, block, name, row, column), *reason)
 
 
 def counted(block: Block) -> Array:
@@ -106,10 +116,18 @@ def counted(block: Block) -> Array:
 
 
 class Pass(Generic[Device]):
-    """An operator's kernels for one direction. It is called with each block, in order."""
+    """The kernels of one node. It is called with each block, in order.
+
+    The block holds the main output, and of the others only those that are wanted.
+    """
+
+    takes_empty_sequences = False
+    """It is called for a block that has sequences and no rows, too."""
 
     def __init__(self, job: Job, launcher: Device) -> None:
-        self.job, self.plan, self.launcher = job, job.plan, launcher
+        self.job = job
+        self.plan = job.plan
+        self.launcher = launcher
         self.prepare()
 
     def prepare(self) -> None:
@@ -121,3 +139,13 @@ class Pass(Generic[Device]):
     def finish(self) -> dict[str, Any]:
         """The outputs that no block holds, as matrices. A table's gradient has a row for each row that is held."""
         return {}
+
+
+class Ones(Pass["Launcher"]):
+    """Fill the gradient of the output with ones."""
+
+    takes_empty_sequences = True
+
+    def __call__(self, block: Block) -> None:
+        gradient = block[self.plan.operator.incoming.name]
+        self.launcher.write(gradient, np.broadcast_to(np.ones((), gradient.dtype), gradient.shape))

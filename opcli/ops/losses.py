@@ -1,27 +1,75 @@
-"""What every loss declares alike, so that it takes padded batches. `engine/padding.py` does the work."""
+"""What every loss declares alike, so that it takes padded batches. The passes that this adds are in `padding.py`."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
-from opcli.ops.declare import MASK, Attribute, Changes, Kind, Operator, Role, Tensor
+import numpy as np
 
-IGNORE_INDEX = Attribute("ignore_index", int, -100, "The label of a row that does not count.", decisive=True)
+from opcli.errors import MissingAttribute, Option
+from opcli.host import Array
+from opcli.ops.declare import Attribute, Changes, Operator
+from opcli.ops.plan import Inferred, Node, Plan, Specs
+from opcli.ops.tensors import MASK, Aliases, Bounds, Kind, Role, Tensor
+
+IGNORE_INDEX = Attribute("ignore_index", int, -100, "The label of a row that does not count.", affects_result=True)
 SHIFT = Attribute("shift", bool, None, "Score row t against label t + 1. Labels [B, T] need it said either way.")
-SOFT_LABEL = Attribute("soft_label", bool, False, "Label is [N, K]: a weight for each class.", decisive=True)
+SOFT_LABEL = Attribute("soft_label", bool, False, "Label is [N, K]: a weight for each class.", affects_result=True)
 SEQUENCE_LOSS = Tensor("SequenceLoss", "B 1", "each sequence's sum, in float64", role=Role.SEQUENCE, optional=True)
 SEQUENCE_ROWS = Tensor("SequenceRows", "B 1", "its rows that count", Kind.INDEX, Role.SEQUENCE, optional=True)
 LABEL = Tensor(
-    "Label", "N 1", "the true class", Kind.INDEX, also=("Labels",), below="K", spared="ignore_index", target=True
+    "Label",
+    "N 1",
+    "the true class",
+    Kind.INDEX,
+    target=True,
+    aliases=Aliases(("Labels",)),
+    bounds=Bounds("K", exempt=IGNORE_INDEX.name),
 )
-FEATURES = Tensor("X", "N D", "the features", otherwise=("last_hidden_state",), grad=True)
+FEATURES = Tensor("X", "N D", "the features", grad=True, aliases=Aliases(otherwise=("last_hidden_state",)))
 CLASS_ROWS = Tensor("W", "K D", "a row for each class", role=Role.TABLE, grad=True)
 CLASS_BIAS = Tensor("Bias", "K 1", "a bias for each class", role=Role.TABLE, optional=True, grad=True, bias_of="W")
+PADDING = "opcli.ops.padding"
+
+
+def add_pieces(plan: Plan, pieces: Sequence[Mapping[str, Array]]) -> dict[str, Array]:
+    return {name: np.sum([piece[name] for piece in pieces], 0) for name in pieces[0]}
+
+
+def _shift(specs: Specs) -> bool:
+    if specs.attrs[SHIFT.name] is None and specs.axes == 2 and not specs.compat:
+        raise MissingAttribute(
+            "labels [B, T] do not tell whether they are shifted already. Give ",
+            Option(SHIFT.name, True),
+            " to score each row against the next label, as for a causal language model's own input ids, or else ",
+            Option(SHIFT.name, False),
+            name=SHIFT.name,
+        )
+    return bool(specs.attrs[SHIFT.name])
+
+
+def _with_padding(infer: Callable[[Specs], Inferred], loss: str, targets: tuple[str, ...], specs: Specs) -> Inferred:
+    inferred = infer(specs)
+    shift = _shift(specs)
+    sums = SEQUENCE_LOSS.name, SEQUENCE_ROWS.name
+    has_sums = not specs.grad and (specs.levels > 0 or specs.axes == 2)
+    return inferred._replace(
+        attrs={**inferred.attrs, SHIFT.name: shift},
+        dtypes={**inferred.dtypes, SEQUENCE_LOSS.name: np.dtype(np.float64)},
+        omitted=inferred.omitted if has_sums else (*inferred.omitted, *sums),
+        by_sequence=shift,
+        ahead=(*targets, MASK.name) if shift else (),
+        before=(Node("FindTargets", (*targets, MASK.name), (), PADDING), *inferred.before),
+        after=(*inferred.after, Node("SequenceSums", (loss,), sums, PADDING, add_pieces)),
+    )
 
 
 def as_loss(operator: Operator) -> Operator:
     """`operator`, whose first input is its data and whose first output is its loss, with padding declared."""
-    (data, *inputs), (loss, *outputs) = operator.inputs, operator.outputs
+    data, *inputs = operator.inputs
+    loss, *outputs = operator.outputs
+    targets = tuple(tensor.name for tensor in inputs if tensor.target)
     return replace(
         operator,
         inputs=(replace(data, lod=slice(None)), *inputs, MASK),
@@ -29,10 +77,12 @@ def as_loss(operator: Operator) -> Operator:
         attributes=(*operator.attributes, IGNORE_INDEX, SHIFT),
         differentiated=loss.name,
         loss=loss.name,
-        label=next(tensor.name for tensor in inputs if tensor.target),
+        label=next(iter(targets), ""),
+        soft_labels=SOFT_LABEL.name if SOFT_LABEL in operator.attributes else "",
+        infer=partial(_with_padding, operator.infer, loss.name, targets),
     )
 
 
 def select_soft_label(names: frozenset[str], attrs: Mapping[str, Any], given: frozenset[str]) -> Changes:
-    soft = replace(LABEL, shape="N K", help="a weight for each class", kind=Kind.FLOAT, below="")
+    soft = replace(LABEL, shape="N K", help="a weight for each class", kind=Kind.FLOAT, bounds=Bounds())
     return {LABEL.name: soft} if attrs[SOFT_LABEL.name] else {}

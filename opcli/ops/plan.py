@@ -1,19 +1,22 @@
-"""What an operator's `infer` is given and returns, and the plan that the engine makes of it. None holds data."""
+"""What an operator's `infer` is given and returns, and the plan that its passes see. None of them holds data."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
-from opcli.errors import InputError, MissingAttribute
-from opcli.host import DType, Shape
+from opcli.errors import InputError, MissingAttribute, Option, Words
+from opcli.host import Array, DType, Shape
 from opcli.host.forks import cached_property
+from opcli.ops.tensors import Tensor
 
 if TYPE_CHECKING:
-    from opcli.ops.declare import Operator, Tensor
+    from opcli.ops.declare import Operator
 
 NOTHING: Mapping[str, Any] = {}
 A_ROW_EACH_SEQUENCE = -1
 """In `picks`: as many entries as one row of each sequence holds."""
+Merge: TypeAlias = Callable[["Plan", Sequence[Mapping[str, Array]]], dict[str, Array]]
+"""Gives one sequence's results from those of its consecutive pieces."""
 
 
 class Spec(NamedTuple):
@@ -31,7 +34,10 @@ class Size(NamedTuple):
 
 @dataclass(frozen=True)
 class Specs:
-    """All that is known of a job before it runs. `specs["K"]` is a size, and `"Bias" in specs` says if it is given."""
+    """All that `infer` may know of a job. `specs["K"]` is a size, and `"Bias" in specs` says if it is given.
+
+    The numbers of rows and sequences are not among the sizes, as one program serves any.
+    """
 
     operator: str
     grad: bool
@@ -41,6 +47,13 @@ class Specs:
     sizes: Mapping[str, Size]
     dtype: DType
     """The float type that is computed in."""
+    axes: int
+    """The leading axes that together count the rows."""
+    levels: int
+    """The levels of the data's LoD."""
+    has_rows: bool
+    row_type: DType
+    """int32, or int64 if a row's number needs it."""
 
     def __contains__(self, name: str) -> bool:
         return name in self.inputs
@@ -48,11 +61,11 @@ class Specs:
     def __getitem__(self, symbol: str) -> int:
         return self.sizes[symbol].value
 
-    def attribute(self, name: str, hint: str = "") -> Any:
-        """An attribute that has no default."""
+    def attribute(self, name: str, example: object = None, *hint: Words) -> Any:
+        """The value of an attribute that has no default. If it is missing, the refusal suggests `example`."""
         if self.attrs[name] is None:
-            flag = "--" + name.replace("_", "-")
-            raise MissingAttribute(f"{self.operator} needs the attribute {name}. Give {flag}{hint}", name)
+            problem = f"{self.operator} needs the attribute {name}. Give "
+            raise MissingAttribute(problem, Option(name, example), *hint, name=name)
         return self.attrs[name]
 
 
@@ -70,17 +83,23 @@ class Survey(NamedTuple):
     """Work that the passes need not repeat. They get it as `job.found`."""
 
 
-class Prelude(NamedTuple):
-    """A pass over all blocks before the main one, for a row a sequence that no one block can give."""
+class Node(NamedTuple):
+    """A pass, with the tensors that it reads and writes."""
 
     name: str
-    """Of its class, in the module of the operator's passes."""
-    reads: tuple[str, ...]
-    writes: tuple["Tensor", ...]
-    """The main pass reads the last of them."""
+    """The name of its class."""
+    reads: tuple[str, ...] = ()
+    writes: tuple[str, ...] = ()
+    """A node that writes nothing prepares each block for the nodes after it."""
+    module: str = ""
+    """The module of its class, unless that is the operator's own for the device."""
+    merge: Merge | None = None
+    """Lets workers share a sequence, if the node writes a row for each."""
 
 
 class Inferred(NamedTuple):
+    """How one direction of a job runs."""
+
     sizes: Mapping[str, Size] = NOTHING
     attrs: Mapping[str, Any] = NOTHING
     """Attributes that follow from the tensors."""
@@ -94,34 +113,42 @@ class Inferred(NamedTuple):
     """Outputs that this job does not have."""
     scratch: int = 0
     """Bytes a row that the kernels need besides the tensors."""
-    preludes: tuple[Prelude, ...] = ()
+    most_rows: int = 2**62
+    """The most rows of a file's block, where a row costs much work for its bytes."""
+    by_sequence: bool = False
+    """Blocks need their offsets, though the main output has no row for each sequence."""
+    ahead: Collection[str] = ()
+    """Inputs of which a block holds one more row, where there is one."""
+    before: tuple[Node, ...] = ()
+    after: tuple[Node, ...] = ()
+    temporaries: tuple[Tensor, ...] = ()
+    """Tensors that the nodes in `before` write for the main pass."""
+    needs: tuple[str, ...] = ()
+    """Forward results that the gradient reads. If they are not given, the forward pass runs first."""
+    gives: tuple[str, ...] = ()
+    """Forward results that the gradient's pass can write too, at little cost."""
+    merge: Merge | None = None
+    """As for a `Node`, for the main pass."""
 
 
 class Slot(NamedTuple):
     """A tensor of a plan."""
 
-    tensor: "Tensor"
+    tensor: Tensor
     label: str
     shape: Shape
-    """Without the axes that count the rows or the sequences."""
+    """Its shape without the axes that count the rows or the sequences."""
     width: int
     """The columns of the matrix that kernels see."""
     dtype: DType
-    """As kernels take it."""
+    """The type in which kernels take it."""
     picks: int = 0
-
-
-class Step(NamedTuple):
-    """One pass over the blocks."""
-
-    name: str
-    reads: Mapping[str, Slot]
-    writes: Mapping[str, Slot]
+    ahead: bool = False
 
 
 @dataclass(frozen=True)
 class Plan:
-    """It serves any number of rows and sequences, so `opcli.run()` can keep it. `plan["K"]` is a size."""
+    """What passes know of a program. It serves any number of rows and sequences. `plan["K"]` is a size."""
 
     name: str
     grad: bool
@@ -130,19 +157,12 @@ class Plan:
     sizes: Mapping[str, Size]
     dtype: DType
     inputs: Mapping[str, Slot]
+    outputs: Mapping[str, Slot]
+    """The results that are wanted."""
     axes: int
     """The leading axes that together count the rows."""
     levels: int
-    """Of the LoD."""
-    by_sequence: bool
-    """Blocks come with offsets: the last level of the LoD, or else the last of the leading axes."""
-    steps: tuple[Step, ...]
-    """The preludes, and then the main pass."""
-    sparse: str
-    """The output that is row-sparse."""
-    scratch: int
-    derived: tuple[str, ...]
-    """The attributes that each job brings itself."""
+    """The levels of the data's LoD."""
 
     def __contains__(self, name: str) -> bool:
         return name in self.inputs
@@ -151,14 +171,10 @@ class Plan:
         return self.sizes[symbol].value
 
     @cached_property
-    def outputs(self) -> Mapping[str, Slot]:
-        return self.steps[-1].writes
-
-    @cached_property
     def operator(self) -> "Operator":
         from opcli.ops import find
 
         return find(self.name)[0]
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "operator"}
+        return {name: getattr(self, name) for name in self.__dataclass_fields__}

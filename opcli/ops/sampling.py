@@ -4,12 +4,13 @@ import zlib
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from opcli.errors import InputError
+from opcli.errors import InputError, Option
 from opcli.host import Array
 from opcli.ops.declare import Attribute
 from opcli.ops.job import Job
 from opcli.ops.losses import LABEL
 from opcli.ops.plan import Size, Specs
+from opcli.ops.tensors import Aliases
 
 if TYPE_CHECKING:
     from opcli.kernels.sampler import Law
@@ -20,7 +21,7 @@ def derive_seed(labels: Array) -> int:
     return zlib.crc32(labels.astype("<i8").data) % (2**31 - 1) + 1
 
 
-LABELS = replace(LABEL, name="Labels", shape="N NT", help="the true classes", also=("Label",))
+LABELS = replace(LABEL, name="Labels", shape="N NT", help="the true classes", aliases=Aliases(("Label",)))
 SAMPLING = (
     Attribute("num_samples", int, None, "The number of negative classes, S.", least=1),
     Attribute("seed", int, None, "The sampler's seed.  [default: derived from the labels]", derive=derive_seed),
@@ -36,8 +37,10 @@ def sampled_columns(specs: Specs) -> Size:
         raise InputError(f"there are no classes to sample from ({origin})")
     if specs.attrs["uniq"] and samples > classes:
         raise InputError(
-            f"num_samples is {samples}, but there are only {classes} distinct classes ({origin}). "
-            "Lower --num-samples, or give --no-uniq"
+            f"num_samples is {samples}, but there are only {classes} distinct classes ({origin}). Lower ",
+            Option("num_samples"),
+            ", or give ",
+            Option("uniq", False),
         )
     return Size(specs["NT"] + samples, "the labels and num_samples")
 

@@ -1,45 +1,76 @@
 """Arrays in memory, behind the same two interfaces as files."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from opcli.errors import InputError
-from opcli.host import memory
+from opcli.errors import InputError, Option
+from opcli.host import Array, memory
 from opcli.kernels.launch import Launcher
+from opcli.storage.raw import Raw
+from opcli.storage.scratch import Scratch
 from opcli.storage.sink import Layout, Sink
 from opcli.storage.source import RAGGED, ArraySource, Container, Source, require_scalar
 
 
+def as_array(name: str, value: Any, device: str = "gpu") -> Any:
+    """An array of NumPy's, or one that is on a GPU."""
+    if hasattr(value, "__cuda_array_interface__") and not isinstance(value, np.ndarray):
+        if device != "gpu":
+            raise InputError(f"{name} is on a GPU. Give ", Option("device", "gpu"), ", or copy it to the host")
+        return value
+    if getattr(value, "mask", None) is not None and np.ma.is_masked(value):
+        raise InputError(f"{name} is a masked array. Fill it, and give its rows of padding as Mask")
+    try:
+        return np.asarray(value)
+    except ValueError as error:
+        raise InputError(f"{name} {RAGGED}") from error
+    except (TypeError, RuntimeError) as error:
+        raise InputError(f"{name} cannot be read as an array: {error}") from error
+
+
+def fingerprint(name: str, value: Any, with_values: bool) -> object:
+    """What is equal for two tensors that look the same: their shape and type, and perhaps their values."""
+    try:
+        array = as_array(name, value)
+    except InputError:
+        return None
+    return array.shape, array.dtype, repr(np.asarray(array).tolist()) if with_values else None
+
+
 class Arrays(Container):
-    def __init__(self, arrays: Mapping[str, Any], label: str = "") -> None:
-        super().__init__(label)
+    """It notes what is looked at, so that a later call can be held against this one."""
+
+    def __init__(self, arrays: Mapping[str, Any], device: str = "cpu") -> None:
+        super().__init__("")
         self._arrays = arrays
+        self._device = device
+        self.opened: set[str] = set()
+        self.read: set[str] = set()
+        """The members whose values were taken."""
 
     def names(self) -> list[str]:
         return [name for name in self._arrays if isinstance(name, str)]
 
     def _open(self, name: str) -> Source:
+        self.opened.add(name)
         value = self._arrays[name]
-        if isinstance(value, Source):
-            return value
-        if hasattr(value, "__cuda_array_interface__") and not isinstance(value, np.ndarray):
-            return ArraySource(name, value)
-        if getattr(value, "mask", None) is not None and np.ma.is_masked(value):
-            raise InputError(f"{name} is a masked array. Fill it, and give its rows of padding as Mask")
-        try:
-            array = np.asarray(value)
-        except ValueError as error:
-            raise InputError(f"{name} {RAGGED}") from error
-        except (TypeError, RuntimeError) as error:
-            raise InputError(f"{name} cannot be read as an array: {error}") from error
-        return ArraySource(self.label_of(name), array)
+        return value if isinstance(value, Source) else ArraySource(name, as_array(name, value, self._device))
+
+    def note_values(self, name: str) -> None:
+        self.read.add(name)
 
     def _value(self, name: str) -> Any:
         require_scalar(name, np.shape(self._arrays[name]))
         return np.asarray(self._arrays[name])
+
+    def fingerprints(self, but: Collection[str]) -> dict[str, tuple[bool, object]]:
+        """For each member whose values were taken, or that was opened and is not in `but`: which, and its print."""
+        names = self.opened.difference(but) | self.read
+        return {name: (name in self.read, fingerprint(name, self._arrays[name], name in self.read)) for name in names}
 
 
 class ArraySink(Sink):
@@ -51,7 +82,8 @@ class ArraySink(Sink):
         if layouts and not self.on_device:
             largest = max(layouts, key=lambda name: layouts[name].nbytes)
             memory.require(sum(layout.nbytes for layout in layouts.values()), f"the result, with {largest},")
-        self._launcher, self._matrices = launcher, dict[str, Any]()
+        self._launcher = launcher
+        self._matrices: dict[str, Any] = {}
 
     def _matrix(self, name: str) -> Any:
         if name not in self._matrices:
@@ -70,7 +102,28 @@ class ArraySink(Sink):
         else:
             self._launcher.write(self._matrix(name)[start : start + len(rows)], rows)
 
+    def write_copy(self, name: str, start: int, rows: Any) -> None:
+        self._launcher.write(self._matrix(name)[start : start + len(rows)], rows)
+
+    def source(self, name: str) -> Source:
+        return ArraySource(name, self._matrix(name))
+
     def arrays(self) -> dict[str, Any]:
         """A scalar, such as the height of a sparse gradient, comes to the host."""
         results = {name: self._matrix(name).reshape(layout.shape) for name, layout in self.layouts.items()}
         return {name: array if array.shape else np.asarray(array) for name, array in results.items()}
+
+
+class ScratchSink(Sink):
+    """Keeps results in scratch files, from which the rows that were written can be read back."""
+
+    def __init__(self, layouts: Mapping[str, Layout], folder: Path | None) -> None:
+        super().__init__(layouts)
+        self._files = {name: Scratch(name, folder) for name in layouts}
+
+    def write(self, name: str, start: int, rows: Array) -> None:
+        self._files[name].write(start * self.layouts[name].row_bytes, rows)
+
+    def source(self, name: str) -> Source:
+        layout, file = self.layouts[name], self._files[name]
+        return Raw(name, (file.size // layout.row_bytes, layout.width), layout.dtype, file, 0)

@@ -75,7 +75,7 @@ class Column(View, Linear):
         return self._ragged or self
 
 
-class _Level:
+class _ListOffsets:
     """The offsets of one depth of lists, as they come."""
 
     def __init__(self, label: str) -> None:
@@ -133,7 +133,7 @@ def _scratch_for(files: Sequence[TableFile], name: str, dtype: DType, label: str
 def _open_column(files: Sequence[TableFile], name: str, label: str) -> Column:
     sizes, dtype = _common_nesting(files, name)
     depth = max((at + 1 for at, size in enumerate(sizes) if size is None), default=0)
-    levels = [_Level(f"{label}'s lists") for _ in range(depth)]
+    levels = [_ListOffsets(f"{label}'s lists") for _ in range(depth)]
     batches = partial(_batches, files, name, dtype)
     scratch = _scratch_for(files, name, dtype, label)
     rows = count = 0

@@ -154,18 +154,18 @@ class Parquet(TableFile):
         if ahead < 2:
             yield from (flat for decode in groups for flat in decode())
             return
-        errands = [threads.Errand(partial(list, decode())) for decode in groups]
+        tasks = [threads.Task(partial(list, decode())) for decode in groups]
         try:
-            for errand in errands[:ahead]:
-                errand.start()
-            for group, errand in enumerate(errands):
-                flats = errand.result()
-                for later in errands[group + ahead : group + ahead + 1]:
+            for task in tasks[:ahead]:
+                task.start()
+            for group, task in enumerate(tasks):
+                flats = task.result()
+                for later in tasks[group + ahead : group + ahead + 1]:
                     later.start()
                 yield from flats
         finally:
-            for errand in errands:
-                errand.settle()
+            for task in tasks:
+                task.settle()
 
 
 def open_table_file(version: Version, label: str) -> TableFile:

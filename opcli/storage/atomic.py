@@ -4,9 +4,10 @@ import contextlib
 import fcntl
 import os
 import secrets
-import shutil
+import stat
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from opcli.errors import InputError
 from opcli.host.interrupt import on_interrupt
@@ -32,25 +33,42 @@ def _create(path: Path) -> int:
         os.close(fd)
 
 
+class Unfinished(NamedTuple):
+    """A file under its temporary name."""
+
+    path: Path
+    fd: int
+
+
 @contextlib.contextmanager
-def atomic(path: Path) -> Iterator[int]:
-    """A descriptor to write to. If the block ends well, its contents take the name `path`."""
+def unfinished(folder: Path) -> Iterator[Unfinished]:
+    """A new file that is deleted at the end, unless it has been renamed."""
+    path = folder / UNFINISHED.format(secrets.token_hex(8))
+    with on_interrupt(path.unlink), contextlib.ExitStack() as stack:
+        fd = _create(path)
+        stack.callback(os.close, fd)
+        stack.callback(path.unlink, missing_ok=True)
+        yield Unfinished(path, fd)
+
+
+@contextlib.contextmanager
+def atomic(path: Path) -> Iterator[Unfinished]:
+    """A file to write to. If the block ends well, it takes the name `path`, and the mode of a file that had it."""
     target = Path(os.path.realpath(path))
-    unfinished = target.with_name(UNFINISHED.format(secrets.token_hex(8)))
     try:
-        with on_interrupt(unfinished.unlink), contextlib.ExitStack() as stack:
-            fd = _create(unfinished)
-            stack.callback(os.close, fd)
-            stack.callback(unfinished.unlink, missing_ok=True)
-            if target.exists():
-                shutil.copymode(target, unfinished)
-            yield fd
-            os.close(os.dup(fd))  # a network file system reports a failed write on close
-            unfinished.replace(target)
+        with unfinished(target.parent) as file:
+            mode = stat.S_IMODE(target.stat().st_mode) if target.exists() else None
+            if mode is not None:
+                file.path.chmod(mode | stat.S_IWUSR)  # workers open it again
+            yield file
+            if mode is not None:
+                file.path.chmod(mode)
+            os.close(os.dup(file.fd))  # a network file system reports a failed write on close
+            file.path.replace(target)
     except OSError as error:
         raise InputError(f"{path} cannot be written: {error.strerror or error}") from error
 
 
 def write_bytes(path: Path, data: bytes) -> None:
-    with atomic(path) as fd, os.fdopen(fd, "wb", closefd=False) as file:
-        file.write(data)
+    with atomic(path) as file, os.fdopen(file.fd, "wb", closefd=False) as stream:
+        stream.write(data)

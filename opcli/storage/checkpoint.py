@@ -238,6 +238,10 @@ class Checkpoint(Container):
     def is_group(self, name: str) -> bool:
         return isinstance(self._node.members[name], Node)
 
+    def why_not_dense(self, name: str) -> str:
+        is_list = self.is_group(name) and "0" in self._node.members[name].members
+        return "is a list, and one tensor is wanted. Stack it, or concatenate it and add its offsets" if is_list else ""
+
     def _child(self, name: str) -> Container:
         return Checkpoint(self._node.members[name], self.label_of_group(name), self.version, self._storages)
 
@@ -263,7 +267,7 @@ class Checkpoint(Container):
         if isinstance(member, Numbers):
             return _numbers(member, label)
         if isinstance(member, Node):
-            raise NotNumbers(f"{label} is a group, and a tensor is wanted", text=True)
+            raise NotNumbers(f"{label} {self.why_not_dense(name) or 'is a group, and a tensor is wanted'}", text=True)
         raise NotNumbers(f"{label} is {member.what}, which opcli does not read. Save it as a dense tensor of floats")
 
     def _value(self, name: str) -> Any:

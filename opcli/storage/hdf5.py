@@ -20,6 +20,10 @@ MATLAB_TYPES = {"single": "f4", "double": "f8", "logical": "u1"} | {
 }
 MATLAB_OWN = "#refs#", "#subsystem#"  # the groups in which it keeps the contents of cells
 SPARSE_PARTS = {"data", "indices", "indptr"}, {"data", "ir", "jc"}, {"data", "row", "col"}
+SPARSE_MATRIX = (
+    "is a sparse matrix that is stored as a group, and a dense tensor is wanted. "
+    "Save it with .toarray(), or MATLAB's full()"
+)
 
 
 def open_file(data: Bytes, label: str) -> "Group":
@@ -103,11 +107,12 @@ class Group(Container):
                         self._is_group[name] = False
         return self._is_group[name]
 
-    def is_sparse_matrix(self, name: str) -> bool:
+    def why_not_dense(self, name: str) -> str:
         if not self.is_group(name):
-            return False
+            return ""
         group = self.group(name)
-        return "MATLAB_sparse" in group.attributes() or any(parts <= set(group.names()) for parts in SPARSE_PARTS)
+        is_sparse = "MATLAB_sparse" in group.attributes() or any(parts <= set(group.names()) for parts in SPARSE_PARTS)
+        return SPARSE_MATRIX if is_sparse else ""
 
     def identity(self) -> int:
         return hash(self._group)
@@ -159,8 +164,8 @@ class Group(Container):
 
     def _open(self, name: str) -> Source:
         dataset, label = self._member(name), self.label_of(name)
-        if self.is_sparse_matrix(name):
-            raise NotNumbers(f"{label} is a sparse matrix that is stored as a group, and a dense tensor is wanted")
+        if reason := self.why_not_dense(name):
+            raise NotNumbers(f"{label} {reason}")
         if not isinstance(dataset, h5d.DatasetID) or dataset.shape is None:
             raise NotNumbers(
                 f"{label} is a group, a named type or an empty dataspace, and a tensor is wanted", text=True

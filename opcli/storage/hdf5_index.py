@@ -8,14 +8,13 @@ from typing import Any
 import numpy as np
 from h5py import h5i
 
-from opcli.host import Array, Shape
+from opcli.host import INT64, Array, Shape
 from opcli.storage.hdf5_datasets import Library
 from opcli.storage.hdf5_filters import read_stored
 from opcli.storage.raw import Bytes
 from opcli.storage.scratch import Scratch
 
 OFFSET, SIZE, SKIPPED = range(3)  # the columns of the index. A chunk that was never written has the size 0.
-INT64 = np.dtype(np.int64)
 ROW_BYTES = 3 * INT64.itemsize
 MOST_HELD = 1 << 19  # chunks; a longer index lies in a scratch file
 BATCH = 1 << 15  # chunks that are listed or read at a time

@@ -12,6 +12,7 @@ from typing import Any
 import h5py
 
 from opcli.host import DType
+from opcli.storage.atomic import Unfinished
 from opcli.storage.hdf5_datasets import BFLOAT16
 from opcli.storage.sink import PAGE, TOTALS, Layout, RawSink, write_at
 
@@ -51,7 +52,7 @@ def _file_type(dtype: DType) -> Any:
 
 
 class Hdf5Sink(RawSink):
-    def __init__(self, layouts: Mapping[str, Layout], attributes: Mapping[str, Any], fd: int) -> None:
+    def __init__(self, layouts: Mapping[str, Layout], attributes: Mapping[str, Any], output: Unfinished) -> None:
         recording, offsets = _Recording(), {}
         properties = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
         properties.set_alloc_time(h5py.h5d.ALLOC_TIME_EARLY)
@@ -66,12 +67,12 @@ class Hdf5Sink(RawSink):
                 kind, space = _file_type(layout.dtype), h5py.h5s.create_simple(layout.shape)
                 holder = file.require_group(group) if group else file
                 offsets[name] = h5py.h5d.create(holder.id, member.encode(), kind, space, properties).get_offset()
-        os.ftruncate(fd, recording.size)
+        os.ftruncate(output.fd, recording.size)
         self._header = recording.writes
-        super().__init__(layouts, fd, offsets)
+        super().__init__(layouts, output, offsets)
 
     def close(self) -> None:
         for offset, data in self._header:
             for name, stand_in in STAND_INS.items():
                 data = data.replace(struct.pack("=q", stand_in), struct.pack("=q", self.totals[name]))
-            write_at(self._fd, offset, data)
+            write_at(self.file.fd, offset, data)

@@ -1,71 +1,94 @@
-"""Writes NPZ. A ZIP takes one member at a time: the largest streams in, and the others wait in a scratch file."""
+"""Writes NPZ. Its members are not compressed, so each row has its place from the start, and the headers come last."""
 
-import contextlib
+import io
 import os
-import tempfile
-import zipfile
+import struct
 from collections.abc import Mapping
-from itertools import accumulate
-from pathlib import Path
-from typing import IO, Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.lib import format as npy_format
+from zlib_ng import zlib_ng
 
-from opcli.host import Array
-from opcli.storage.sink import Layout, RawSink, Sink
+from opcli.storage.atomic import Unfinished
+from opcli.storage.sink import Layout, RawSink, read_at, write_at
 
-STEP = 4 << 20  # bytes
+STEP = 1 << 20  # bytes
+ZIP64, UTF8_NAME, FIRST_DAY = 45, 0x800, 0x21  # the version that reads it, a flag, and 1 January 1980
+ELSEWHERE = 0xFFFFFFFF  # in place of a size or an offset that the ZIP64 field holds
+LOCAL_HEADER = 30 + 20  # bytes besides the name
 
 
-class NpzSink(Sink):
-    def __init__(self, layouts: Mapping[str, Layout], attributes: Mapping[str, Any], fd: int, folder: Path) -> None:
-        super().__init__(layouts)
-        self._attributes, self._written = attributes, 0
-        self._streamed = max(layouts, key=lambda name: layouts[name].nbytes)
-        self._waiting = [name for name in layouts if name != self._streamed]
-        with contextlib.ExitStack() as stack:
-            self._scratch = stack.enter_context(tempfile.TemporaryFile(dir=folder))
-            starts = list(accumulate((layouts[name].nbytes for name in self._waiting), initial=0))
-            self._scratch.truncate(starts[-1])
-            self._rest = RawSink(layouts, self._scratch.fileno(), dict(zip(self._waiting, starts, strict=False)))
-            file = stack.enter_context(os.fdopen(fd, "wb", closefd=False))
-            self._archive = stack.enter_context(zipfile.ZipFile(file, "w"))
-            self._member = stack.enter_context(self._begin(self._streamed))
-            self._stack = stack.pop_all()
+class _Member(NamedTuple):
+    name: bytes
+    start: int
+    head: bytes
+    """What is known of its data: the header of a tensor, or all of an attribute."""
+    size: int
 
-    def _open(self, name: str) -> IO[bytes]:
-        return self._archive.open(zipfile.ZipInfo(name + ".npy"), "w", force_zip64=True)
+    @property
+    def data_start(self) -> int:
+        return self.start + LOCAL_HEADER + len(self.name)
 
-    def _begin(self, name: str) -> IO[bytes]:
-        member, layout = self._open(name), self.layouts[name]
-        header = {"descr": npy_format.dtype_to_descr(layout.dtype), "fortran_order": False, "shape": layout.shape}
-        npy_format.write_array_header_1_0(member, header)
-        return member
+    def _common(self, crc: int, extra: int) -> bytes:
+        """What its own header and the directory have in common."""
+        return struct.pack(
+            "<5H3I2H", ZIP64, UTF8_NAME, 0, 0, FIRST_DAY, crc, ELSEWHERE, ELSEWHERE, len(self.name), extra
+        )
 
-    def _pad_to(self, offset: int) -> None:
-        while self._written < offset:
-            self._written += self._member.write(bytes(min(offset - self._written, STEP)))
+    def header(self, crc: int) -> bytes:
+        return b"PK\3\4" + self._common(crc, 20) + self.name + struct.pack("<2H2Q", 1, 16, self.size, self.size)
 
-    def write(self, name: str, start: int, rows: Array) -> None:
-        self.count(rows)
-        if name != self._streamed:
-            return self._rest.write(name, start, rows)
-        self._pad_to(start * self.layouts[name].width * rows.itemsize)
-        self._written += self._member.write(rows.reshape(-1).view(np.uint8).data)
+    def entry(self, crc: int) -> bytes:
+        fields = struct.pack("<H", ZIP64) + self._common(crc, 28) + struct.pack("<3H2I", 0, 0, 0, 0, ELSEWHERE)
+        return b"PK\1\2" + fields + self.name + struct.pack("<2H3Q", 1, 24, self.size, self.size, self.start)
+
+
+def _ending(count: int, start: int, size: int) -> bytes:
+    """The records after a directory of `count` members."""
+    return b"".join(
+        (
+            struct.pack("<4sQ2H2I4Q", b"PK\6\6", 44, ZIP64, ZIP64, 0, 0, count, count, size, start),
+            struct.pack("<4sIQI", b"PK\6\7", 0, start + size, 1),
+            struct.pack("<4s4H2IH", b"PK\5\6", 0, 0, count, count, size, min(start, ELSEWHERE), 0),
+        )
+    )
+
+
+class NpzSink(RawSink):
+    def __init__(self, layouts: Mapping[str, Layout], attributes: Mapping[str, Any], file: Unfinished) -> None:
+        self._attributes = attributes
+        self._members: list[_Member] = []
+        self._end = 0
+        offsets = {}
+        for name, layout in layouts.items():
+            header = {"descr": npy_format.dtype_to_descr(layout.dtype), "fortran_order": False, "shape": layout.shape}
+            npy_format.write_array_header_1_0(head := io.BytesIO(), header)
+            offsets[name] = self._add(name, head.getvalue(), layout.nbytes)
+        os.ftruncate(file.fd, self._end)
+        super().__init__(layouts, file, offsets)
+
+    def _add(self, name: str, head: bytes, more: int = 0) -> int:
+        """Returns where the `more` bytes after `head` go."""
+        member = _Member(f"{name}.npy".encode(), self._end, head, len(head) + more)
+        self._members.append(member)
+        self._end = member.data_start + member.size
+        return self._end - more
+
+    def _crc(self, member: _Member) -> int:
+        crc = zlib_ng.crc32(member.head)
+        for at in range(len(member.head), member.size, STEP):
+            size = min(member.size - at, STEP)
+            crc = zlib_ng.crc32(read_at(self.file.fd, member.data_start + at, (size,), np.dtype("u1")).data, crc)
+        return crc
 
     def close(self) -> None:
-        self._pad_to(self.layouts[self._streamed].nbytes)
-        self._member.close()
-        for name in self._waiting:
-            with self._begin(name) as member:
-                for left in range(self.layouts[name].nbytes, 0, -STEP):
-                    member.write(self._scratch.read(min(left, STEP)))
         for name, value in {**self._attributes, **self.totals}.items():
-            with self._open(name) as member:
-                npy_format.write_array(member, np.asarray(value), allow_pickle=False)
-        self._stack.close()
-
-    def abandon(self) -> None:
-        with contextlib.suppress(OSError, ValueError):
-            self._stack.close()
+            npy_format.write_array(whole := io.BytesIO(), np.asarray(value), allow_pickle=False)
+            self._add(name, whole.getvalue())
+        directory = b""
+        for member in self._members:
+            crc = self._crc(member)
+            write_at(self.file.fd, member.start, member.header(crc) + member.head)
+            directory += member.entry(crc)
+        write_at(self.file.fd, self._end, directory + _ending(len(self._members), self._end, len(directory)))

@@ -114,11 +114,9 @@ def check_report(path: Path) -> None:
     raise InputError(f"{path} is a name for tensors, and a report does not replace them. Choose another name")
 
 
-def check_room(path: Path, layouts: Mapping[str, Layout]) -> None:
+def check_room(path: Path, layouts: Mapping[str, Layout], copies: int = 1) -> None:
     largest = max(layouts, key=lambda name: layouts[name].nbytes)
-    needed = sum(layout.nbytes for layout in layouts.values())
-    if path.suffix.lower() == ".npz":  # all but the largest member pass through a scratch file
-        needed += needed - layouts[largest].nbytes
+    needed = copies * sum(layout.nbytes for layout in layouts.values())
     if needed > (free := shutil.disk_usage(os.path.dirname(os.path.realpath(path))).free):
         raise InputError(
             f"{path} needs {format_size(needed)}, and its disk has {format_size(free)} free: "
@@ -129,19 +127,15 @@ def check_room(path: Path, layouts: Mapping[str, Layout]) -> None:
 @contextmanager
 def writing(path: Path, layouts: Mapping[str, Layout], attributes: Mapping[str, Any]) -> Iterator[Sink]:
     check_room(path, layouts)
-    with atomic(path) as fd:
+    with atomic(path) as file:
         sink: Sink
         if path.suffix.lower() == ".npz":
             from opcli.storage.npz_writer import NpzSink
 
-            sink = NpzSink(layouts, attributes, fd, Path(os.path.realpath(path)).parent)
+            sink = NpzSink(layouts, attributes, file)
         else:
             from opcli.storage.hdf5_writer import Hdf5Sink
 
-            sink = Hdf5Sink(layouts, attributes, fd)
-        try:
-            yield sink
-            sink.close()
-        except BaseException:
-            sink.abandon()
-            raise
+            sink = Hdf5Sink(layouts, attributes, file)
+        yield sink
+        sink.close()

@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 
 from opcli.errors import InputError
-from opcli.host import Array, DType, Shape, buffers
+from opcli.host import Array, DType, Shape
 from opcli.storage.raw import LocalBytes
-from opcli.storage.sink import write_at
+from opcli.storage.sink import read_at, write_at
 from opcli.storage.versions import Version
 
 
@@ -51,11 +51,5 @@ class Scratch(LocalBytes):
 
     def read(self, offset: int, shape: Shape, dtype: DType) -> Array:
         """A copy, with zeros where nothing was written."""
-        values = buffers.empty(shape, dtype)
-        rest = values.reshape(-1).view(np.uint8)
         with self._refusing():
-            while len(rest) and (count := os.preadv(self.fd, [rest.data], offset)):
-                rest = rest[count:]
-                offset += count
-        rest[:] = 0
-        return values
+            return read_at(self.fd, offset, shape, dtype)

@@ -10,7 +10,7 @@ from urllib.parse import unquote, urlsplit
 
 import numpy as np
 
-from opcli.errors import InputError
+from opcli.errors import InputError, Option
 from opcli.host import Array, native, widened
 from opcli.storage.files import Files
 from opcli.storage.formats import FORMATS, format_of, open_as
@@ -75,7 +75,8 @@ def open_shard(place: str, table: str, files: Files) -> Shard:
         if not found:
             raise InputError(
                 f"the shard {root.label} has no dataset {table}. It holds {', '.join(root.names()[:20])}: "
-                "name one with --table-names"
+                "name one with ",
+                Option("table_names"),
             )
         found[0].remote = root.remote
         return Shard(shown, *found, found[0].tensor(found[1]))
@@ -128,6 +129,5 @@ class Sharded(Source):
             total, remote.fetched = total + remote.fetched, 0
         return total
 
-    def remote_version(self) -> str:
-        """A server that names no version may have another at any time, so no run is like an earlier one."""
-        return repr([(remote.size, remote.tag or os.urandom(16)) for remote in self._remotes])
+    def remote_versions(self) -> list[tuple[int, str]]:
+        return [(remote.size, remote.tag) for remote in self._remotes]

@@ -14,6 +14,7 @@ from opcli.storage.spelling import level_of, normal, sparse_names
 from opcli.storage.versions import Version
 
 WINDOW = 16 << 20  # bytes that a reader handles at a time on its own account
+MOST_UNWRITTEN = 256 * 10**9  # bytes of fill values that are still worth streaming
 RAGGED = (
     "holds rows of varying length, or other objects. Save the values as one array with their offsets beside it: "
     "X = np.concatenate(rows), and X@LOD0 = np.cumsum([0, *map(len, rows)])"
@@ -55,6 +56,13 @@ def reading(label: str) -> Iterator[None]:
         if isinstance(error, NotImplementedError):
             raise InputError(f"{label} is stored in a way that cannot be read: {error}") from error
         raise Damaged(f"{label} is damaged or cut short: {error or type(error).__name__}") from error
+
+
+def runs_of(rows: Array, row_bytes: int, gap: int) -> list[tuple[int, int]]:
+    """Cut ascending `rows` into runs that span at most a window, with at most `gap` bytes between two rows."""
+    window = rows // max(WINDOW // max(row_bytes, 1), 1)
+    apart = ((np.diff(rows) - 1) * row_bytes > gap) | (np.diff(window) > 0)
+    return list(pairwise([0, *(np.flatnonzero(apart) + 1).tolist(), len(rows)])) if len(rows) else []
 
 
 class Access(NamedTuple):
@@ -139,9 +147,7 @@ class Source:
 
     def runs(self, rows: Array) -> list[tuple[int, int]]:
         """Cut ascending `rows` into runs that are each worth one read."""
-        window = rows // max(WINDOW // max(self.row_bytes, 1), 1)
-        apart = ((np.diff(rows) - 1) * self.row_bytes > self.gap) | (np.diff(window) > 0)
-        return list(pairwise([0, *(np.flatnonzero(apart) + 1).tolist(), len(rows)])) if len(rows) else []
+        return runs_of(rows, self.row_bytes, self.gap)
 
     def take(self, rows: Array, access: Access = PLAIN) -> Array:
         """The ascending `rows`, reading little besides."""
@@ -163,9 +169,9 @@ class Source:
         """Bytes that have come over a network for it, since the last call."""
         return 0
 
-    def remote_version(self) -> str:
-        """What tells a changed remote tensor from the one before."""
-        return ""
+    def remote_versions(self) -> list[tuple[int, str]]:
+        """The size and the version of each URL that it lies at. A version is empty if its server names none."""
+        return []
 
 
 class Linear(Source):
@@ -201,8 +207,8 @@ class View(Source):
     def fetched(self) -> int:
         return self.inner.fetched()
 
-    def remote_version(self) -> str:
-        return self.inner.remote_version()
+    def remote_versions(self) -> list[tuple[int, str]]:
+        return self.inner.remote_versions()
 
 
 def _merged_shape(shape: Shape, axes: int) -> Shape:
@@ -384,13 +390,20 @@ class Container:
         """Whether `names` gives the members in the order of their creation."""
         return False
 
-    def is_sparse_matrix(self, name: str) -> bool:
-        """Whether a group is one matrix in a compressed sparse form."""
-        return False
+    def why_not_dense(self, name: str) -> str:
+        """If a group stands for one tensor in another form, that form and how to save it instead."""
+        return ""
 
     def only(self, name: str) -> "Container":
         """What `FILE:tensor` means: that tensor alone, with the members that complete it."""
         return Selected(self, name)
+
+    def note_values(self, name: str) -> None:
+        """A job's plan depends on the values of this member."""
+
+    @property
+    def root(self) -> "Container":
+        return self.parent.root if self.parent else self
 
     def identity(self) -> int:
         """Equal for two names of one group."""
@@ -429,6 +442,7 @@ class Container:
 
     def value(self, name: str) -> Any:
         """A member that bears an attribute's name, as a Python value."""
+        self.note_values(name)
         with reading(self.label_of(name)):
             return plain(self._value(name))
 
@@ -480,3 +494,11 @@ class Selected(Container):
 
     def _open(self, name: str) -> Source:
         return self._holder.tensor(name)
+
+
+def check_written(source: Source) -> None:
+    if source.nbytes > MOST_UNWRITTEN and source.unwritten() > MOST_UNWRITTEN:
+        raise InputError(
+            f"{source.label} claims the shape {list(source.shape)}, but {memory.format_size(source.unwritten())} "
+            "of it was never written to the file"
+        )

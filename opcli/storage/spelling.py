@@ -21,7 +21,7 @@ class Form(Enum):
     STARTS = "starts"  # offsets without the last
 
 
-class Level(NamedTuple):
+class LevelName(NamedTuple):
     number: int
     form: Form = Form.OFFSETS
 
@@ -31,15 +31,15 @@ def level_name(owner: str, number: int) -> str:
 
 
 @lru_cache(4096)
-def level_of(member: str, owner: str, bare: bool = True) -> Level | None:
+def level_of(member: str, owner: str, bare: bool = True) -> LevelName | None:
     """The level of `owner`'s LoD that `member` spells, if any. `bare` admits names without the owner."""
     name, prefix = normal(member), normal(owner)
     rest = name.removeprefix(prefix) if name.startswith(prefix) else None
     if rest and (numbered := re.fullmatch("lod([0-9]{1,3})", rest)):
-        return Level(int(numbered[1]))
+        return LevelName(int(numbered[1]))
     forms = {"lod": Form.OFFSETS} | {form.value: form for form in Form}
     form = forms.get(rest or "") or (forms.get(name) if bare else None)
-    return form and Level(0, form)
+    return form and LevelName(0, form)
 
 
 def owner_of(member: str) -> str | None:

@@ -42,7 +42,9 @@ def smaller(operator, workload):
     if "width" in sizes and "classes" in sizes:
         sizes |= {"classes": min(sizes["classes"], 1000)} | ({"samples": 64} if "samples" in sizes else {})
     across = sizes.get("width", sizes.get("classes", 1) if operator.differentiated else 1)
-    sizes["rows"] = min(sizes["rows"], max(WORK // across // (8 if operator.table_rows else 1), 8))
+    sizes["rows"] = min(
+        sizes["rows"], max(WORK // across // (8 if any(each.table.gathered_by for each in operator.inputs) else 1), 8)
+    )
     sizes |= {"length": min(sizes["length"], sizes["rows"] // 2)} if "length" in sizes else {}
     tensors, attrs = workload.build(np.random.default_rng(0), **sizes)
     return completed(Problem(operator, tensors, attrs).as_type(workload.dtype))
@@ -65,8 +67,8 @@ def count(operator, workload):
                 machine.watched, machine.watched_size = data.address, data.nbytes
                 machine.sectors = machine.loaded = machine.loaded_wide = 0
                 opcli.run(operator.name, tensors, grad=grad, device="gpu", **problem.attrs)
-            counts, used = runner.counts, problem.run(grad).get("W@GRAD@ROWS")
-        least = sum(least_traffic(problem.bound(grad), used, SECTOR).values())
+            counts = runner.counts
+        least = sum(least_traffic(problem.bound(grad), SECTOR).values())
         yield Counts(
             f"{operator.name}, {workload.name}" + ", gradient" * grad,
             counts["launches"],

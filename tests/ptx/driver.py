@@ -14,7 +14,6 @@ from unittest import mock
 
 import numpy as np
 
-from opcli.engine import in_memory
 from opcli.kernels.gpu import card, driver
 from opcli.kernels.gpu.simulator import multiply_on_host
 from ptx.translate import Translation
@@ -260,7 +259,6 @@ def installed(runner):
         stack.enter_context(mock.patch.object(driver.Driver, "image", driver.Driver.ptx))
         stack.enter_context(mock.patch.object(driver.Driver, "multiply", staticmethod(runner.multiply)))
         stack.enter_context(mock.patch.object(card.Allocation, "__init__", watched))
-        stack.enter_context(mock.patch.object(in_memory, "_direct", {}))
         stack.callback(card.open_card.cache_clear)
         card.open_card.cache_clear()
         yield runner

@@ -3,10 +3,11 @@
 import numpy as np
 
 from opcli.errors import InputError
-from opcli.ops.declare import Operator, Tensor
+from opcli.ops.declare import Operator
 from opcli.ops.job import Block, Job, counted, entry, refuse_first
 from opcli.ops.losses import LABEL, SOFT_LABEL, as_loss, select_soft_label
 from opcli.ops.plan import Inferred, Specs
+from opcli.ops.tensors import Numerics, Tensor
 
 MOST_PROBABLE = 1.01  # leaves room for the rounding of a 16-bit softmax
 LOGITS = ", which is not a probability. These look like logits: apply a softmax first, or run softmax-cross-entropy"
@@ -36,7 +37,7 @@ OPERATOR = as_loss(
 Y[i]                = −tol(log X[i, Label[i]])
 X@GRAD[i, Label[i]] = −tol(Y@GRAD[i] / X[i, Label[i]]), and 0 elsewhere
 With soft_label, Y[i] = −Σ Label[i]·tol(log X[i]).""",
-        inputs=(Tensor("X", "N K", "probabilities", grad=True, positive=True), LABEL),
+        inputs=(Tensor("X", "N K", "probabilities", grad=True, numerics=Numerics(positive=True)), LABEL),
         outputs=(Tensor("Y", "N 1", "the loss"),),
         attributes=(SOFT_LABEL,),
         select=select_soft_label,

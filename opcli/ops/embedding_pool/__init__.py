@@ -4,12 +4,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from opcli.errors import InputError
+from opcli.errors import InputError, Option, ignoring
 from opcli.host import Array
 from opcli.ops import sequence_pool
-from opcli.ops.declare import MASK, PREFETCH, SPARSE, Attribute, Kind, Operator, Role, Tensor
+from opcli.ops.declare import PREFETCH, SPARSE, Attribute, Operator
 from opcli.ops.job import Block, Job
 from opcli.ops.plan import Inferred, Specs
+from opcli.ops.tensors import MASK, Aliases, Bounds, Kind, Role, Table, Tensor
 
 OUT, MAX_INDEX = (replace(tensor, shape="B D") for tensor in (sequence_pool.OUT, sequence_pool.MAX_INDEX))
 
@@ -18,14 +19,18 @@ def infer(specs: Specs) -> Inferred:
     pooltype = specs.attrs["pooltype"]
     if "Weights" in specs and pooltype != "SUM":
         raise InputError(
-            f"{specs.inputs['Weights'].label} weighs the terms of a sum, but pooltype is {pooltype}. "
-            "Give --pooltype SUM, or --ignore Weights"
+            f"{specs.inputs['Weights'].label} weighs the terms of a sum, but pooltype is {pooltype}. Give ",
+            Option("pooltype", "SUM"),
+            ", or ",
+            ignoring("Weights"),
         )
     # FIRST and LAST read one id a sequence, and the census checks the others.
     has_census = "Mask" in specs or specs.attrs["padding_idx"] is not None or pooltype in ("FIRST", "LAST")
-    inferred = sequence_pool.pooling(specs, ("Ids", "Mask") * has_census, ("Ids", "W", "Mask"), (OUT, MAX_INDEX))
-    routed = specs["D"] * specs.dtype.itemsize * (pooltype not in sequence_pool.ROOTS)
-    return inferred._replace(unread=["W"] * (specs.grad and "Weights" not in specs), scratch=(40 + routed) * specs.grad)
+    inferred = sequence_pool.pooling(specs, ("Ids", "Mask") if has_census else ())
+    if not specs.grad:
+        return inferred
+    routed = 0 if pooltype in sequence_pool.ROOTS else specs["D"] * specs.dtype.itemsize
+    return inferred._replace(unread=[] if "Weights" in specs else ["W"], scratch=40 + routed)
 
 
 def table_rows(job: Job, block: Block) -> Array:
@@ -46,20 +51,21 @@ An id that equals padding_idx, or whose Mask is 0, is left out.""",
             "N 1",
             "rows of W, with offsets Ids@LOD0, ...",
             Kind.INDEX,
-            otherwise=("input_ids",),
-            below="R",
-            spared="padding_idx",
+            aliases=Aliases(otherwise=("input_ids",)),
+            bounds=Bounds("R", exempt="padding_idx"),
             lod=slice(None),
         ),
-        Tensor("W", "R D", "the embeddings", role=Role.TABLE, grad=True, sharded=True),
+        Tensor(
+            "W", "R D", "the embeddings", role=Role.TABLE, grad=True, table=Table(table_rows, sparse=True, sharded=True)
+        ),
         Tensor(
             "Weights",
             "N 1",
             "a weight for each id, for SUM",
             optional=True,
-            also=("per_sample_weights",),
+            aliases=Aliases(("per_sample_weights",)),
             grad=True,
-            decisive=True,
+            affects_result=True,
         ),
         MASK,
     ),
@@ -72,9 +78,7 @@ An id that equals padding_idx, or whose Mask is 0, is left out.""",
         *PREFETCH,
     ),
     differentiated="Out",
-    sparse="W",
     select=sequence_pool.select,
     infer=infer,
-    table_rows=table_rows,
     explain=sequence_pool.explain,
 )

@@ -42,7 +42,7 @@ class Gradient(Pooling):
     def prepare(self) -> None:
         super().prepare()
         if "W@GRAD" in self.plan.outputs:
-            self.sums = self.launcher.row_sums(self.job.rows_held(self.plan["R"]), self.plan["D"], self.plan.dtype)
+            self.sums = self.launcher.row_sums(self.job.rows_held("W"), self.plan["D"], self.plan.dtype)
 
     def __call__(self, block: Block) -> None:
         launcher, count, dy = self.launcher, len(block.rows), block["Out@GRAD"]

@@ -6,27 +6,27 @@ from typing import Any
 
 import numpy as np
 
-from opcli.errors import InputError
+from opcli.errors import InputError, Option, ignoring
 from opcli.host import Array, distinct
-from opcli.ops.declare import PREFETCH, SPARSE, Attribute, Changes, Kind, Operator, Role, Tensor, required
+from opcli.ops.declare import PREFETCH, SPARSE, Attribute, Changes, Operator, required
 from opcli.ops.job import Block, Job, counted, entry, refuse_first
 from opcli.ops.losses import CLASS_BIAS, CLASS_ROWS, FEATURES, LABEL, as_loss
 from opcli.ops.plan import Inferred, Size, Specs
+from opcli.ops.tensors import Bounds, Kind, Numerics, Role, Table, Tensor
 
 CLIP = 40.0
 DRIFT = 1e-3  # how far a stored PreOut may lie from the fresh one, relative to 1 + softplus(z)
-CLASS = replace(LABEL, help="the class; not needed with PathTable", below="C")
+CLASS = replace(LABEL, help="the class; not needed with PathTable", bounds=LABEL.bounds._replace(below="C"))
+NODES = Bounds("R", padded=True)
 BY_ROW = (
-    Tensor(
-        "PathTable", "N L", "each row's nodes, then −1", Kind.INDEX, optional=True, below="R", padded=True, target=True
-    ),
+    Tensor("PathTable", "N L", "each row's nodes, then −1", Kind.INDEX, optional=True, bounds=NODES, target=True),
     Tensor("PathCode", "N L", "each row's bits", Kind.INDEX, optional=True, target=True),
 )
 BY_CLASS = (
-    Tensor("ClassPathTable", "C L", "each class's nodes", Kind.INDEX, Role.WHOLE, True, below="R", padded=True),
+    Tensor("ClassPathTable", "C L", "each class's nodes", Kind.INDEX, Role.WHOLE, optional=True, bounds=NODES),
     Tensor("ClassPathCode", "C L", "each class's bits", Kind.INDEX, Role.WHOLE, optional=True),
 )
-PRE_OUT = Tensor("PreOut", "N L", "softplus(z) at each step", cancels=False)
+PRE_OUT = Tensor("PreOut", "N L", "softplus(z) at each step", numerics=Numerics(cancels=False))
 
 
 def tree(names: Container[str]) -> tuple[Tensor, ...]:
@@ -38,22 +38,23 @@ def select(names: frozenset[str], attrs: Mapping[str, Any], given: frozenset[str
     if tree(names) is not BY_ROW:
         return required(*tree(names))
     if any(tensor.name in names for tensor in BY_CLASS):
-        raise InputError(
-            "there are two trees, PathTable and ClassPathTable. Leave one out, as with --ignore "
-            "PathTable --ignore PathCode"
-        )
-    return required(*BY_ROW) | {"Label": replace(CLASS, optional=True, below="")}  # it only says which rows count
+        problem = "there are two trees, PathTable and ClassPathTable. Leave one out, as with "
+        raise InputError(problem, ignoring("PathTable", "PathCode"))
+    return required(*BY_ROW) | {
+        "Label": replace(CLASS, optional=True, bounds=Bounds())
+    }  # it only says which rows count
 
 
 def infer(specs: Specs) -> Inferred:
     if tree(specs.inputs):
         return Inferred(scratch=17 * specs["L"])
     most = specs["R"] + 1
-    classes = specs.attribute("num_classes", f" {most} if all {specs['R']} rows of W are nodes of the default tree")
+    classes = specs.attribute("num_classes", most, f" if all {specs['R']} rows of W are nodes of the default tree")
     if not 2 <= classes <= most:
         raise InputError(
             f"num_classes is {classes}, but the default tree over the {specs['R']} rows of W has 2 to {most} "
-            "classes. Correct --num-classes"
+            "classes. Correct ",
+            Option("num_classes"),
         )
     depth = Size((classes - 1).bit_length(), f"the longest path among {classes} classes")
     return Inferred({"C": Size(classes, "num_classes"), "L": depth}, scratch=17 * depth.value)
@@ -79,7 +80,7 @@ def explain(job: Job, block: Block, row: int) -> None:
         refuse_first(job, block, code, (nodes >= 0) & (block[code] != 0) & (block[code] != 1), ", but a bit is 0 or 1")
     nodes = block["PathTable"][row] if pair is BY_ROW else _nodes(job, block, block["Label"][row])[0]
     nodes = nodes[nodes >= 0]
-    slots = nodes if job.table_rows is None else np.searchsorted(job.table_rows, nodes)
+    slots = np.searchsorted(job.table_rows["W"], nodes) if "W" in job.table_rows else nodes
     z = block["W"][slots].astype("f8") @ block["X"][row].astype("f8") + (
         block["Bias"][slots, 0] if "Bias" in block else 0
     )
@@ -89,7 +90,8 @@ def explain(job: Job, block: Block, row: int) -> None:
     cause = "W, Bias or the tree differs" if "Bias" in block else "the dump has lost its Bias, or W or the tree differs"
     raise InputError(
         f"{entry(job, block, 'PreOut', row, step)}, but the inputs give {fresh[step]:.6g}: {cause} from the "
-        "forward pass. Supply the right tensors, or give --ignore PreOut"
+        "forward pass. Supply the right tensors, or give ",
+        ignoring("PreOut"),
     )
 
 
@@ -106,23 +108,23 @@ Default tree: with c = Label + num_classes, step j has the node
 (c >> (j + 1)) − 1, while that is 0 or more, and the bit (c >> j) & 1.""",
         inputs=(
             FEATURES,
-            replace(CLASS_ROWS, shape="R D", help="a row for each node", sharded=True),
+            replace(
+                CLASS_ROWS, shape="R D", help="a row for each node", table=Table(table_rows, sparse=True, sharded=True)
+            ),
             CLASS,
-            replace(CLASS_BIAS, shape="R 1", help="a bias for each node"),
+            replace(CLASS_BIAS, shape="R 1", help="a bias for each node", table=Table(table_rows)),
             *BY_ROW,
             *BY_CLASS,
         ),
-        outputs=(Tensor("Out", "N 1", "the loss", cancels=False), PRE_OUT),
+        outputs=(Tensor("Out", "N 1", "the loss", numerics=Numerics(cancels=False)), PRE_OUT),
         stored=(replace(PRE_OUT, optional=True, help="checked against the fresh softplus(z)"),),
         attributes=(
             Attribute("num_classes", int, None, "The number of classes of the default tree."),
             SPARSE,
             *PREFETCH,
         ),
-        sparse="W",
         select=select,
         infer=infer,
-        table_rows=table_rows,
         explain=explain,
     )
 )

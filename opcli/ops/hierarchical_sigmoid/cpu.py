@@ -89,7 +89,8 @@ def forward(
                 softplus, term = softplus_and_loss(
                     where(live, load_whole(tile, i - top, j), 0), load(paths.bits, i, j) == 1
                 )
-                store_over(pre_out, i, j, where(live, softplus, unused), stop)
+                if present(pre_out):
+                    store_over(pre_out, i, j, where(live, softplus, unused), stop)
                 loss += where(live, term, 0)
             out[i, 0] = total(loss) + unused * (depth - length)
 
@@ -148,7 +149,7 @@ class InTiles(AlongPaths):
 
 class Forward(InTiles):
     def __call__(self, block: Block) -> None:
-        self.run(forward, block, block["Out"], block["PreOut"])
+        self.run(forward, block, block["Out"], block.get("PreOut"))
 
 
 class Gradient(InTiles):

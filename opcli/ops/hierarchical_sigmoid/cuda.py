@@ -96,7 +96,9 @@ def gradient(i: int, tree: Tree, paths: Paths, model: Model, slopes: Slopes) -> 
 
 class Forward(AlongPaths):
     def __call__(self, block: Block) -> None:
-        args = *self.unpack(block), block["Out"], block["PreOut"]
+        shape = len(block.rows), self.plan["L"]
+        pre_out = block["PreOut"] if "PreOut" in block else self.launcher.empty(shape, self.plan.dtype)  # z lies there
+        args = *self.unpack(block), block["Out"], pre_out
         self.launcher.run_rows(forward, len(block.rows), (block["X"], block["W"]), *args, steps=2)
 
 

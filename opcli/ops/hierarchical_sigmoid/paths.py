@@ -95,10 +95,10 @@ class AlongPaths(Pass[Any]):
 
     def prepare(self) -> None:
         plan = self.plan
-        self.lookup = row_index(self.launcher, self.job.table_rows, plan["R"])
+        self.lookup = row_index(self.launcher, self.job.table_rows.get("W"), plan["R"])
         self.is_summing = "W@GRAD" in plan.outputs or "Bias@GRAD" in plan.outputs
         if self.is_summing:
-            self.sums = self.launcher.row_sums(self.job.rows_held(plan["R"]), plan["D"], plan.dtype)
+            self.sums = self.launcher.row_sums(self.job.rows_held("W"), plan["D"], plan.dtype)
 
     def unpack(self, block: Block) -> tuple[Tree, Paths, Model]:
         plan, shape, empty = self.plan, (len(block.rows), self.plan["L"]), self.launcher.empty

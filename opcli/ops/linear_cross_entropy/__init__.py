@@ -3,15 +3,19 @@
 from dataclasses import replace
 
 from opcli.errors import InputError
-from opcli.ops.declare import Operator, Role, Tensor
+from opcli.ops.declare import Operator
 from opcli.ops.losses import CLASS_BIAS, CLASS_ROWS, FEATURES, LABEL, as_loss
 from opcli.ops.plan import Inferred, Specs
+from opcli.ops.tensors import Role, Tensor
+
+MOST_ROWS = 4096  # enough to pay for a sweep over W, and few enough for workers to share a file evenly
 
 
 def infer(specs: Specs) -> Inferred:
-    if specs["K"] == 0 and specs["N"]:
+    if specs["K"] == 0 and specs.has_rows:
         raise InputError("W has no rows, so there is no loss")
-    return Inferred(scratch=64 + (1 + specs.grad) * specs["D"] * specs.dtype.itemsize)
+    copies = 2 if specs.grad else 1  # of the rows that count, and of their gradient
+    return Inferred(scratch=64 + copies * specs["D"] * specs.dtype.itemsize, most_rows=MOST_ROWS, gives=("Loss",))
 
 
 OPERATOR = as_loss(

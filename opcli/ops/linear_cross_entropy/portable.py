@@ -133,7 +133,7 @@ class Gradient(Sweeps):
     def _holds_all_classes(self, block: Block) -> bool:
         """Whether one panel can, with rows enough, and without a large copy of W in a wider type."""
         plan, launcher = self.plan, self.launcher
-        copied = (plan.inputs["W"].dtype != plan.dtype) * plan["K"] * plan["D"] * plan.dtype.itemsize
+        copied = 0 if plan.inputs["W"].dtype == plan.dtype else plan["K"] * plan["D"] * plan.dtype.itemsize
         enough = panels.panel_rows(launcher, plan["K"], plan.dtype) >= min(len(self.x), panels.LEAST_ROWS)
         return block["W"].is_whole and enough and copied <= 8 * launcher.panel_bytes
 
@@ -154,6 +154,8 @@ class Gradient(Sweeps):
                 launcher.matmul(panel.z, ones[rows], self.dbias[first : first + len(w)], flip_a=True, add=True)
         if dx is not None:
             gather(launcher, dx, dtype, places, out=block["X@GRAD"])
+        if "Loss" in block:
+            launcher.run(write_loss, len(places), 128, places, self.state, block["Loss"])
 
     def finish(self) -> dict[str, Any]:
         return {"Bias@GRAD": self.dbias}

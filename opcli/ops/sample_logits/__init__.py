@@ -5,18 +5,28 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from opcli.errors import InputError
+from opcli.errors import InputError, ignoring
 from opcli.host import Array
-from opcli.ops.declare import Attribute, Changes, Kind, Operator, Role, Tensor, optional, required
+from opcli.ops.declare import Attribute, Changes, Operator, optional, required
 from opcli.ops.job import Block, Job, refuse_first
-from opcli.ops.plan import Inferred, Size, Specs, Survey, agreed
+from opcli.ops.plan import Inferred, Size, Spec, Specs, Survey, agreed
 from opcli.ops.sampling import LABELS, SAMPLING, sampled_columns
+from opcli.ops.tensors import Bounds, Kind, Numerics, Role, Tensor
 
 LOGITS = Tensor("Logits", "N K", "a score for every class", grad=True)
-SAMPLES = Tensor("Samples", "N NT+S", "each row's labels, then the negatives", Kind.INDEX, below="K")
+SAMPLES = Tensor("Samples", "N NT+S", "each row's labels, then the negatives", Kind.INDEX, bounds=Bounds("K"))
 CUSTOMIZED = (
-    replace(SAMPLES, name="CustomizedSamples", help="your own Samples, labels first", optional=True, decisive=True),
-    Tensor("CustomizedProbabilities", "N NT+S", "their Q", optional=True, positive=True, decisive=True),
+    replace(
+        SAMPLES, name="CustomizedSamples", help="your own Samples, labels first", optional=True, affects_result=True
+    ),
+    Tensor(
+        "CustomizedProbabilities",
+        "N NT+S",
+        "their Q",
+        optional=True,
+        numerics=Numerics(positive=True),
+        affects_result=True,
+    ),
 )
 LOGITS_DIM = Tensor("LogitsDim", "*", "the shape of Logits", Kind.INDEX, Role.WHOLE)
 LABELS_DIM = Tensor("LabelsDim", "*", "the shape of Labels", Kind.INDEX, Role.WHOLE)
@@ -27,15 +37,15 @@ def select(names: frozenset[str], attrs: Mapping[str, Any], given: frozenset[str
     customized = any(tensor.name in names for tensor in CUSTOMIZED) if customized is None else customized
     changes: dict[str, Tensor | None] = {} if customized else {tensor.name: None for tensor in CUSTOMIZED}
     if "Samples" in names:
-        return changes | optional(LABELS, *[LOGITS] * ("LogitsDim" in names))
+        return changes | (optional(LABELS, LOGITS) if "LogitsDim" in names else optional(LABELS))
     return changes or required(*CUSTOMIZED)
 
 
-def survey(specs: Specs, read: Callable[[str], Array]) -> Survey:
+def survey(inputs: Mapping[str, Spec], read: Callable[[str], Array]) -> Survey:
     found: dict[str, Size] = {}
     for name, columns in (("LogitsDim", "K"), ("LabelsDim", "NT")):
-        if name in specs:
-            shape = specs.inputs[name].shape
+        if name in inputs:
+            shape = inputs[name].shape
             is_paddles = len(shape) == 3 and shape[2] == 0  # it keeps the shape in an empty tensor
             sizes = list(shape[:2]) if is_paddles else read(name).ravel().tolist() if math.prod(shape) == 2 else []
             if len(sizes) != 2 or min(sizes) < 0:
@@ -46,7 +56,11 @@ def survey(specs: Specs, read: Callable[[str], Array]) -> Survey:
 
 
 def infer(specs: Specs) -> Inferred:
-    samples, unread = specs.attrs["num_samples"], {"LogitsDim", "LabelsDim"}
+    if "Samples" in specs and not specs.grad:
+        problem = "the gradient would use the stored Samples, and the forward results their own. Give "
+        raise InputError(problem, ignoring("Samples"), ", or name no forward result")
+    samples = specs.attrs["num_samples"]
+    unread = {"LogitsDim", "LabelsDim"}
     if "NT+S" not in specs.sizes:
         columns = sampled_columns(specs)
     else:
@@ -61,7 +75,9 @@ def infer(specs: Specs) -> Inferred:
     else:
         sampled_columns(replace(specs, attrs={**specs.attrs, "num_samples": samples}))
     if specs.grad:
-        unread |= {"Logits", "CustomizedProbabilities", *["Labels", "CustomizedSamples"] * ("Samples" in specs)}
+        unread |= {"Logits", "CustomizedProbabilities"}
+    if "Samples" in specs:
+        unread |= {"Labels", "CustomizedSamples"}
     customized = specs.attrs["use_customized_samples"] or any(tensor.name in specs for tensor in CUSTOMIZED)
     return Inferred(
         {"NT+S": columns},
@@ -91,7 +107,7 @@ hit marks a negative that is one of the row's labels.""",
     outputs=(
         SAMPLES,
         Tensor("Probabilities", "N NT+S", "Q of each sample"),
-        Tensor("SampledLogits", "N NT+S", "the corrected logits", masked=True, is_log=True),
+        Tensor("SampledLogits", "N NT+S", "the corrected logits", numerics=Numerics(masked=True, is_log=True)),
         Tensor("SampledLabels", "N NT", "the labels' columns in SampledLogits", Kind.INDEX),
         LOGITS_DIM,
         LABELS_DIM,

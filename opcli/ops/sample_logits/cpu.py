@@ -4,13 +4,13 @@ import numpy as np
 
 from opcli.kernels import HUGE, LANES
 from opcli.kernels.launch import Threads
-from opcli.kernels.primitives import Matrix, load, prefetch, store_over, where
+from opcli.kernels.primitives import Matrix, load, prefetch, present, store_over, where
 from opcli.kernels.sampler import Drawn, expected_counts, is_label
 from opcli.kernels.scalars import tol, tol_vector
 from opcli.kernels.targets import Targets
 from opcli.ops.job import Block
 from opcli.ops.sample_logits import portable
-from opcli.ops.sample_logits.portable import Classes, Results, class_at
+from opcli.ops.sample_logits.portable import Classes, Results, class_at, record
 
 AHEAD = 64  # entries that are prefetched at least
 
@@ -27,14 +27,16 @@ def from_list(
                 return i
             prefetch(logits, i + ahead, labels[min(i + ahead, stop - 1), j])
             out.logits[i, j] = tol(logits[i, labels[i, j]] - own.log_q[i, j], out.logits)
-            out.samples[i, j], out.probabilities[i, j], out.labels[i, j] = labels[i, j], own.q[i, j], j
+            record(out, i, j, labels[i, j], own.q[i, j])
         for j in range(true, columns):
             prefetch(logits, i + ahead, ascending[0, j])
             out.logits[i, j] = logits[i, listed.classes[0, j]]
         for j in range(true, columns, LANES):
             classes, gathered = load(listed.classes, 0, j), load(out.logits, i, j)
-            store_over(out.samples, i, j, classes, stop)
-            store_over(out.probabilities, i, j, load(listed.q, 0, j), stop)
+            if present(out.samples):
+                store_over(out.samples, i, j, classes, stop)
+            if present(out.probabilities):
+                store_over(out.probabilities, i, j, load(listed.q, 0, j), stop)
             masked = where(is_label(classes, Targets(labels, -1), i), gathered - penalty, gathered)
             store_over(out.logits, i, j, tol_vector(masked - load(listed.log_q, 0, j)), stop)
     return -1

@@ -7,7 +7,7 @@ import numpy as np
 
 from opcli.kernels import HUGE
 from opcli.kernels.launch import Launcher
-from opcli.kernels.primitives import Matrix, atomic_add, rank, team, type_of
+from opcli.kernels.primitives import Matrix, atomic_add, present, rank, team, type_of
 from opcli.kernels.sampler import Drawn, as_columns, expected_counts
 from opcli.kernels.scalars import tol
 from opcli.ops.job import Block, Pass
@@ -15,6 +15,8 @@ from opcli.ops.sampling import drawn
 
 
 class Results(NamedTuple):
+    """All but `logits` may be None."""
+
     samples: Matrix
     probabilities: Matrix
     logits: Matrix
@@ -37,6 +39,16 @@ def class_at(classes: Classes, i: int, j: int, count: int) -> int:
     return -1 if found < 0 or found >= count or differs else found
 
 
+def record(out: Results, i: int, j: int, found: int, q: Any) -> None:
+    """Write a column's class, its Q and its place among the labels, as far as they are wanted."""
+    if present(out.samples):
+        out.samples[i, j] = found
+    if present(out.probabilities):
+        out.probabilities[i, j] = q
+    if j < out.labels.shape[1]:
+        out.labels[i, j] = j
+
+
 def sample(
     i: int, logits: Matrix, classes: Classes, own_q: Matrix, listed: Drawn, remove_hits: bool, out: Results
 ) -> bool:
@@ -53,9 +65,7 @@ def sample(
         log_q = tol(math.log(q), out.logits) if is_own else real(listed.log_q[0, j])
         value = (logits[i, found] - real(HUGE) if hit else logits[i, found]) - log_q
         out.logits[i, j] = real(-HUGE) if hit and q == real(0) else tol(value, out.logits)
-        out.samples[i, j], out.probabilities[i, j] = found, q
-        if j < true:
-            out.labels[i, j] = j
+        record(out, i, j, found, q)
     return bad
 
 
@@ -94,7 +104,9 @@ class Forward(Sampling):
         launcher.run(sample, len(q), 100 * columns, *args, self.results(block), team=launcher.team_for(columns, 256))
 
     def results(self, block: Block) -> Results:
-        return Results(block["Samples"], block["Probabilities"], block["SampledLogits"], block["SampledLabels"])
+        return Results(
+            block.get("Samples"), block.get("Probabilities"), block["SampledLogits"], block.get("SampledLabels")
+        )
 
     def finish(self) -> dict[str, Any]:
         rows, plan = self.job.rows, self.plan

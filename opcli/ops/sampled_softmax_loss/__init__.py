@@ -1,14 +1,17 @@
 """sampled-softmax-loss: sample-logits and softmax-cross-entropy in one, without the logits of the other classes."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from opcli.errors import InputError
 from opcli.host import Array
-from opcli.ops.declare import SPARSE, Operator, Tensor
+from opcli.ops.declare import SPARSE, Operator
 from opcli.ops.job import Block, Job
 from opcli.ops.losses import CLASS_BIAS, CLASS_ROWS, FEATURES, as_loss
 from opcli.ops.plan import Inferred, Specs
 from opcli.ops.sampling import LABELS, SAMPLING, drawn, sampled_columns
+from opcli.ops.tensors import Table, Tensor
 
 
 def infer(specs: Specs) -> Inferred:
@@ -29,11 +32,14 @@ OPERATOR = as_loss(
         formula="""\
 Loss = softmax-cross-entropy(sample-logits(X·Wᵀ + Bias, Labels))
 Only the rows of W for the labels and the negatives are used.""",
-        inputs=(FEATURES, CLASS_ROWS, CLASS_BIAS, LABELS),
+        inputs=(
+            FEATURES,
+            replace(CLASS_ROWS, table=Table(table_rows, sparse=True)),
+            replace(CLASS_BIAS, table=Table(table_rows)),
+            LABELS,
+        ),
         outputs=(Tensor("Loss", "N 1", "the loss"),),
         attributes=(*SAMPLING, SPARSE),
-        sparse="W",
         infer=infer,
-        table_rows=table_rows,
     )
 )

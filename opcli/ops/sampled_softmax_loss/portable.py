@@ -134,7 +134,7 @@ class InPanels(Pass[Launcher]):
     sampled: Any = None
 
     def _gather(self, block: Block) -> None:
-        plan, launcher, held = self.plan, self.launcher, self.job.table_rows
+        plan, launcher, held = self.plan, self.launcher, self.job.table_rows.get("W")
         (classes, self.law), columns = drawn(self.job), plan["NT+S"] + -plan["NT+S"] % ALIGNED
         memory.require(columns * (plan["D"] + 1) * (plan.dtype.itemsize + 12 * plan.grad), "the sampled part of W")
         listed = as_columns(classes, self.law, plan["NT"], columns, plan.dtype)
@@ -181,7 +181,7 @@ class Gradient(InPanels):
     def prepare(self) -> None:
         self.is_summing = "W@GRAD" in self.plan.outputs or "Bias@GRAD" in self.plan.outputs
         if self.is_summing:
-            self.sums = self.launcher.row_sums(self.job.rows_held(self.plan["K"]), self.plan["D"], self.plan.dtype)
+            self.sums = self.launcher.row_sums(self.job.rows_held("W"), self.plan["D"], self.plan.dtype)
 
     def _add_listed(self, panel: Panel) -> None:
         launcher, (columns, width) = self.launcher, self.sampled.shape

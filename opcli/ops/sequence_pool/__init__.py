@@ -1,14 +1,16 @@
 """sequence-pool: one row for each sequence of a LoD tensor."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from opcli.errors import InputError
-from opcli.ops.declare import MASK, Attribute, Changes, Kind, Operator, Role, Tensor
+from opcli.errors import InputError, Option
+from opcli.host import Array
+from opcli.ops.declare import Attribute, Changes, Operator
 from opcli.ops.job import Block, Job, refuse_first
-from opcli.ops.plan import A_ROW_EACH_SEQUENCE, Inferred, Prelude, Specs
+from opcli.ops.plan import A_ROW_EACH_SEQUENCE, Inferred, Node, Plan, Specs
+from opcli.ops.tensors import MASK, Aliases, Kind, Role, Tensor
 
 ROOTS = {"SUM": 0, "SQRT": 1, "AVERAGE": 2}  # the power of √length that divides the sum
 POOLTYPES = {name: name for name in ("AVERAGE", "SUM", "SQRT", "MAX", "FIRST", "LAST")} | {"MEAN": "AVERAGE"}
@@ -24,32 +26,45 @@ CENSUS = Tensor("Census", "B 3", "the rows that count: how many, the first and t
 def select(names: frozenset[str], attrs: Mapping[str, Any], given: frozenset[str]) -> Changes:
     if "MaxIndex" in names and "pooltype" not in given:
         raise InputError(
-            "MaxIndex is there, so this looks like a dump of MAX, but no pooltype is given. "
-            "Give --pooltype MAX, or another type to leave MaxIndex aside"
+            "MaxIndex is there, so this looks like a dump of MAX, but no pooltype is given. Give ",
+            Option("pooltype", "MAX"),
+            ", or another type to leave MaxIndex aside",
         )
     return {} if attrs["pooltype"] == "MAX" else {"MaxIndex": None}
 
 
-def pooling(
-    specs: Specs, counted_from: tuple[str, ...], forward: tuple[str, ...], outputs: tuple[Tensor, ...]
-) -> Inferred:
-    """A census is taken if there are inputs to take it from. A missing MaxIndex comes from the `forward` inputs."""
-    is_max, census = specs.attrs["pooltype"] == "MAX", (CENSUS.name,) * bool(counted_from)
-    preludes = [Prelude("Census", counted_from, (CENSUS,))] * bool(census)
-    preludes += [Prelude("Forward", forward + census, outputs)] * (specs.grad and is_max and "MaxIndex" not in specs)
-    index = np.dtype(np.int32 if specs["N"] < 2**31 else np.int64)
-    return Inferred(dtypes={"MaxIndex": index}, omitted=["MaxIndex"] * (not is_max), preludes=tuple(preludes))
+def merge(plan: Plan, pieces: Sequence[Mapping[str, Array]]) -> dict[str, Array]:
+    """Each piece of a sum has been divided by the whole sequence's length already."""
+    pooltype = plan.attrs["pooltype"]
+    stacked = {name: np.stack([piece[name] for piece in pieces]) for name in pieces[0]}
+    if pooltype in ROOTS:
+        with np.errstate(all="ignore"):
+            return {"Out": stacked["Out"].sum(0, np.float64).astype(plan.dtype)}
+    if pooltype == "MAX":
+        winners = stacked["Out"].argmax(0, keepdims=True)  # the first NaN, or else the first maximum
+        return {name: np.take_along_axis(values, winners, 0)[0] for name, values in stacked.items()}
+    return dict(pieces[0 if pooltype == "FIRST" else -1])
+
+
+def pooling(specs: Specs, counted_from: tuple[str, ...]) -> Inferred:
+    """A census is taken if there are inputs to take it from."""
+    is_max = specs.attrs["pooltype"] == "MAX"
+    return Inferred(
+        dtypes={"MaxIndex": specs.row_type},
+        omitted=[] if is_max else ["MaxIndex"],
+        before=(Node("Census", counted_from, (CENSUS.name,)),) if counted_from else (),
+        temporaries=(CENSUS,) if counted_from else (),
+        needs=("MaxIndex",) if is_max else (),
+        merge=merge,
+    )
 
 
 def infer(specs: Specs) -> Inferred:
-    inferred, pooltype = (
-        pooling(specs, ("Mask",) * ("Mask" in specs), ("X", "Mask"), (OUT, MAX_INDEX)),
-        specs.attrs["pooltype"],
-    )
-    picked = ["X@GRAD"] * (pooltype not in ROOTS) + ["X"] * (pooltype in ("FIRST", "LAST"))
+    inferred = pooling(specs, ("Mask",) if "Mask" in specs else ())
+    picked = {"MAX": ["X@GRAD"], "FIRST": ["X", "X@GRAD"], "LAST": ["X", "X@GRAD"]}.get(specs.attrs["pooltype"], [])
     return inferred._replace(
         picks=dict.fromkeys(picked, A_ROW_EACH_SEQUENCE),
-        unread=["X"] * specs.grad,
+        unread=["X"] if specs.grad else [],
         omitted=["MaxIndex"] if specs.attrs["is_test"] else inferred.omitted,
     )
 
@@ -83,7 +98,7 @@ With X [B, T, ...] and Mask [B, T], each sequence is its rows whose entry is 1."
             "X",
             "N ...",
             "the rows, with offsets X@LOD0, X@LOD1, ...",
-            otherwise=("last_hidden_state",),
+            aliases=Aliases(otherwise=("last_hidden_state",)),
             grad=True,
             lod=slice(None),
         ),

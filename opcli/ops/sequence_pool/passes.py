@@ -143,11 +143,12 @@ def route(s: int, rows: Rows, cut: Cut, index: Matrix, last: bool, dy: Matrix, d
 
 class Pooling(Pass[Any]):
     launcher: Launcher
+    takes_empty_sequences = True
     carried: Any = None
 
     def prepare(self) -> None:
         if "Ids" in self.plan.inputs:
-            self.lookup = row_index(self.launcher, self.job.table_rows, self.plan["R"])
+            self.lookup = row_index(self.launcher, self.job.table_rows.get("W"), self.plan["R"])
 
     def rows(self, block: Block) -> Rows:
         if "Ids" not in block:

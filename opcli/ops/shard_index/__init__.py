@@ -4,15 +4,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from opcli.errors import InputError
-from opcli.ops.declare import Attribute, Kind, Operator, Tensor
+from opcli.errors import InputError, Option
+from opcli.ops.declare import Attribute, Operator
 from opcli.ops.plan import Inferred, Plan, Size, Specs
+from opcli.ops.tensors import Bounds, Kind, Tensor
 
 
 def infer(specs: Specs) -> Inferred:
     index_num, nshards, shard_id = (specs.attribute(name) for name in ("index_num", "nshards", "shard_id"))
     if shard_id >= nshards:
-        raise InputError(f"shard_id is {shard_id}, outside [0, {nshards}), the shards that --nshards gives")
+        raise InputError(
+            f"shard_id is {shard_id}, outside [0, {nshards}), the shards that ", Option("nshards"), " gives"
+        )
     given, ignored = specs.inputs["X"].dtype, specs.attrs["ignore_value"]
     limits = np.iinfo(np.int32 if (given.kind, given.itemsize) == ("i", 4) else np.int64)
     if not limits.min <= ignored <= limits.max:
@@ -42,7 +45,9 @@ OPERATOR = Operator(
 size = ceil(index_num / nshards)
 Out  = X mod size   where X div size = shard_id
        ignore_value elsewhere""",
-    inputs=(Tensor("X", "N ...", "indices in [0, index_num)", Kind.INTEGER, below="index_num", lod=slice(None)),),
+    inputs=(
+        Tensor("X", "N ...", "indices in [0, index_num)", Kind.INTEGER, bounds=Bounds("index_num"), lod=slice(None)),
+    ),
     outputs=(Tensor("Out", "N ...", "the indices within the shard", Kind.INTEGER, lod=slice(None)),),
     attributes=(
         Attribute("index_num", int, None, "The number of indices in all shards together.", least=1, required=True),

@@ -3,15 +3,16 @@
 from dataclasses import replace
 
 from opcli.errors import InputError
-from opcli.ops.declare import Operator, Tensor
+from opcli.ops.declare import Operator
 from opcli.ops.losses import LABEL, SOFT_LABEL, as_loss, select_soft_label
 from opcli.ops.plan import Inferred, Specs
+from opcli.ops.tensors import Tensor
 
 
 def infer(specs: Specs) -> Inferred:
     if not specs.attrs["soft_label"] and specs["NT"] == 0:
         raise InputError("Label has no columns, so there is no loss")
-    if specs["K"] == 0 and specs["N"]:
+    if specs["K"] == 0 and specs.has_rows:
         raise InputError("Logits has no columns, so there is no loss")
     return Inferred()
 

@@ -4,9 +4,9 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from opcli.engine.names import answering
+from opcli.engine.bind.names import answering
 from opcli.engine.request import Request
-from opcli.errors import InputError
+from opcli.errors import Either, InputError, Option, Words
 from opcli.ops.declare import Attribute
 from opcli.storage.source import Container, plain
 from opcli.storage.spelling import normal
@@ -36,21 +36,25 @@ def _convert(kind: type, value: Any) -> Any:
     return kind(value)
 
 
-def parse(attribute: Attribute, given: Any, where: str) -> Any:
-    problem = f"{where} is {given!r}, but it must be"
+def parse(attribute: Attribute, given: Any, where: Words) -> Any:
+    def refusal(wanted: str) -> InputError:
+        return InputError(where, f" is {given!r}, but it must be {wanted}")
+
     try:
         value = _convert(attribute.type, plain(given))
     except (ValueError, TypeError, KeyError, OverflowError):
-        raise InputError(f"{problem} {WANTED[attribute.type]}") from None
+        raise refusal(WANTED[attribute.type]) from None
     if attribute.choices:
         if value.upper() not in attribute.choices:
-            raise InputError(f"{problem} one of {', '.join(attribute.choices)}")
+            raise refusal(f"one of {', '.join(attribute.choices)}")
         return attribute.choices[value.upper()]
     if attribute.type is int and not max(attribute.least, -(2**63)) <= value < 2**63:
-        raise InputError(
-            f"{problem} {f'at least {attribute.least}' if -(2**63) <= value < 2**63 else 'within 64 bits'}"
-        )
+        raise refusal(f"at least {attribute.least}" if -(2**63) <= value < 2**63 else "within 64 bits")
     return value
+
+
+def from_flag(attribute: Attribute, given: Any) -> Any:
+    return parse(attribute, given, Either(f"{attribute.name} ({attribute.flag})", attribute.name))
 
 
 def lineage(containers: Sequence[Container]) -> Iterator[Container]:
@@ -71,8 +75,8 @@ def _from_files(attribute: Attribute, containers: Sequence[Container]) -> Settin
         values = [parse(attribute, value, container.label_of(key)) for key, value in found]
         if len(set(map(repr, values))) > 1:
             raise InputError(
-                f"{container.label_of(attribute.name)} is given twice, as {values[0]} and {values[1]}. "
-                f"Choose with {attribute.flag}"
+                f"{container.label_of(attribute.name)} is given twice, as {values[0]} and {values[1]}. Choose with ",
+                Option(attribute.name),
             )
         if values:
             return Setting(values[0], container.label or "input")
@@ -84,8 +88,7 @@ def resolve(request: Request, containers: Sequence[Container]) -> dict[str, Sett
     for attribute in request.operator.attributes:
         found = None
         if request.flags.get(attribute.name) is not None:
-            where = f"{attribute.name} ({attribute.flag})"
-            found = Setting(parse(attribute, request.flags[attribute.name], where), "flag")
+            found = Setting(from_flag(attribute, request.flags[attribute.name]), "flag")
         elif attribute.from_files and normal(attribute.name) not in map(normal, request.ignore):
             found = _from_files(attribute, containers)
         settings[attribute.name] = found or Setting(attribute.default, "default")

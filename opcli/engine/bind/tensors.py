@@ -1,13 +1,14 @@
 """Finds each of an operator's tensors: through `--input`, else in the input, else in a `--with` file."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
-from opcli.engine.attributes import lineage
-from opcli.engine.names import Meaning, Member, answering, listing, meaning_of, only
+from opcli.engine.bind.attributes import lineage
+from opcli.engine.bind.names import Meaning, Member, answering, listing, meaning_of, only
 from opcli.engine.request import Request
-from opcli.errors import InputError
-from opcli.ops.declare import GRAD, Tensor
+from opcli.errors import Either, InputError, Option, Words
+from opcli.ops.declare import EPMAP
+from opcli.ops.tensors import GRAD, Tensor
 from opcli.storage.files import Files
 from opcli.storage.output import RECORD, record_of
 from opcli.storage.source import Container
@@ -18,7 +19,9 @@ from opcli.version import FORMAT
 
 class Binding:
     def __init__(self, request: Request, main: Container | None, files: Files) -> None:
-        self.request, self.main, self.files = request, main, files
+        self.request = request
+        self.main = main
+        self.files = files
         self.supplements = list(dict.fromkeys(files.container(files.parse(text)) for text in request.supplements))
         self.containers = [main, *self.supplements] if main else self.supplements
         for container in self.containers:
@@ -65,7 +68,7 @@ class Binding:
             if not found:
                 raise InputError(f"{file.label} has no {location.inside}. It holds: {listing(file.names())}")
         container, member = found
-        if member and (not container.is_group(member) or container.is_sparse_matrix(member)):
+        if member and (not container.is_group(member) or container.why_not_dense(member)):
             return Member(container, member)
         container = container.group(member) if member else container
         tensors = container.tensors()
@@ -93,36 +96,39 @@ class Binding:
 
         return self.first(name, map(within, self.containers))
 
+    def _stand_ins(self) -> Mapping[str, str]:
+        """The operator's stand-ins, if the first of their tensors is missing and its stand-in is there."""
+        stand_ins = self.request.operator.stand_ins
+        for name, stand_in in list(stand_ins.items())[:1]:
+            is_there = Meaning(name) in self.explicit or (name not in self.left_out and self._search(name, (name,)))
+            if not is_there and self._search(name, (stand_in,)):
+                return stand_ins
+        return {}
+
     def _members(self) -> dict[str, Member]:
-        operator, members = self.request.operator, {}
-        first = next(iter(operator.stand_ins), "")
-        is_there = (
-            not first
-            or Meaning(first) in self.explicit
-            or (first not in self.left_out and self._search(first, (first,)))
-        )
-        stand_ins = {} if is_there or not self._search(first, (operator.stand_ins[first],)) else operator.stand_ins
+        operator = self.request.operator
+        stand_ins = self._stand_ins()
+        members = {}
         for tensor in operator.reads(self.request.grad):
             name, found = tensor.name, self.explicit.get(Meaning(tensor.name))
             if not found and name in stand_ins:
                 found = self._search(stand_ins[name], (stand_ins[name],))
             elif not found and name not in self.left_out:
-                found = self._search(name, (name, *tensor.also)) or self._search(name, tensor.otherwise)
+                found = self._search(name, (name, *tensor.aliases.also)) or self._search(name, tensor.aliases.otherwise)
             if found:
                 members[name] = found
             elif name not in self.left_out:
-                self._refuse_sparse_matrix(name)
+                self._refuse_other_forms(tensor)
         if self.main and self.main.single and not any(member.container is self.main for member in members.values()):
             members.setdefault(operator.inputs[0].name, Member(self.main, self.main.names()[0]))
         return members
 
-    def _refuse_sparse_matrix(self, name: str) -> None:
+    def _refuse_other_forms(self, tensor: Tensor) -> None:
         for container in self.containers:
-            for member in filter(container.is_sparse_matrix, container.spellings().get(normal(name), ())):
-                raise InputError(
-                    f"{container.label_of(member)} is a sparse matrix that is stored as a group, and a dense tensor is "
-                    "wanted. Save it with .toarray(), or MATLAB's full()"
-                )
+            members = (member for name in tensor.spellings for member in container.spellings().get(normal(name), ()))
+            for member in filter(container.why_not_dense, members):
+                if member not in self.request.ignore:
+                    raise InputError(f"{container.label_of(member)} {container.why_not_dense(member)}")
 
     def missing(self, tensor: Tensor, hint: str = "") -> InputError:
         where = " or ".join(container.label for container in self.containers if container.label)
@@ -131,13 +137,14 @@ class Binding:
             groups = [name for name in self.main.names()[:1000] if self.main.is_group(name)]
             text += f"\nThere is: {listing([name for name in self.main.names() if name not in groups])}."
             text += f" Its groups, each named as FILE:/group, are: {listing(groups)}." if groups else ""
-        text += (
-            f"\nBind it with --input {tensor.name}=SOURCE, or supply it with --with FILE"
-            if where or not self.main
-            else "\nAdd it"
-        )
-        text += ", or give --grad-ones to use ones" if tensor.name.endswith(GRAD) else ""
-        return InputError(text + (", or name its shards with --epmap" if tensor.sharded else "") + hint)
+        fixes: list[Words] = [
+            Either(f"\nBind it with --input {tensor.name}=SOURCE, or supply it with --with FILE", "\nAdd it")
+        ]
+        if tensor.name.endswith(GRAD):
+            fixes += ", or give ", Option("grad_ones", True), " to use ones"
+        if tensor.table.sharded:
+            fixes += ", or name its shards with ", Option(EPMAP.name)
+        return InputError(text, *fixes, hint)
 
     def unused(self, used: set[Member]) -> tuple[list[str], list[str]]:
         """The tensors and the attributes that the run leaves aside. Those of a `--with` file come with its name."""

@@ -3,10 +3,10 @@
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
-from opcli.errors import InputError
-from opcli.ops.declare import Tensor
+from opcli.errors import Either, InputError
+from opcli.ops.tensors import Tensor
 from opcli.storage.source import Container, Source
-from opcli.storage.spelling import Level, level_name, level_of, normal
+from opcli.storage.spelling import LevelName, level_name, level_of, normal
 
 MOST_LISTED = 20
 
@@ -31,8 +31,8 @@ def only(container: Container, name: str, candidates: list[str]) -> Member | Non
     """The one candidate for `name`, where the exact name beats the others."""
     if name not in candidates and len(candidates) > 1:
         raise InputError(
-            f"{container.label_of(' and '.join(candidates))} each answer to {name}. "
-            f"Choose one, as with --input {name}={candidates[0]}"
+            f"{container.label_of(' and '.join(candidates))} each answer to {name}. Choose one",
+            Either(f", as with --input {name}={candidates[0]}", " by its name"),
         )
     return Member(container, name if name in candidates else candidates[0]) if candidates else None
 
@@ -41,7 +41,7 @@ class Meaning(NamedTuple):
     """A declared tensor, or a level of its LoD."""
 
     name: str
-    level: Level | None = None
+    level: LevelName | None = None
 
     def __str__(self) -> str:
         return self.name if self.level is None else level_name(self.name, self.level.number)
@@ -49,7 +49,7 @@ class Meaning(NamedTuple):
 
 def meaning_of(spelling: str, tensors: Iterable[Tensor]) -> Meaning | None:
     for tensor in tensors:
-        if normal(spelling) in map(normal, (tensor.name, *tensor.also, *tensor.otherwise)):
+        if normal(spelling) in map(normal, tensor.spellings):
             return Meaning(tensor.name)
         if tensor.lod and (level := level_of(spelling, tensor.name)):
             return Meaning(tensor.name, level)

@@ -1,0 +1,1 @@
+"""Files in and files out: many inputs, resuming, and Dask."""

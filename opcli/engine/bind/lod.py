@@ -1,0 +1,107 @@
+"""Finds the LoD of an operator's data."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from opcli.engine.bind.names import Member, only
+from opcli.engine.bind.tensors import Binding
+from opcli.engine.plan.shapes import leading_axes
+from opcli.errors import Either, InputError, ignoring
+from opcli.ops.tensors import MASK, Role
+from opcli.storage.offsets import Offsets, checked_levels
+from opcli.storage.source import Container, Source
+from opcli.storage.spelling import Form, LevelName, level_name, level_of, normal
+
+
+class Found(NamedTuple):
+    source: Source
+    form: Form
+    member: Member | None = None
+    """None if the level is stored with the tensor itself."""
+
+
+def _levels_in(
+    binding: Binding, container: Container, owner: str, name: str, bare: bool = True
+) -> dict[LevelName, Member]:
+    """The levels of `owner` in one container, but for those that `--input` gives for the tensor `name`."""
+    candidates: dict[int, list[str]] = {}
+    for member in container.names():
+        level = level_of(member, owner, bare)
+        if level and member not in binding.request.ignore and not container.is_group(member):
+            candidates.setdefault(level.number, []).append(member)
+    found = {}
+    for number, members in candidates.items():
+        exact = [member for member in members if member == level_name(owner, number)]
+        is_explicit = level_name(name, number) in map(str, binding.explicit)
+        if not is_explicit and (chosen := only(container, level_name(name, number), exact or members)):
+            found[level_of(chosen.name, owner) or LevelName(number)] = chosen
+    return found
+
+
+def _find(binding: Binding, name: str, own: Sequence[Source]) -> list[Found]:
+    """The levels, outermost first. What is named after the dataset itself comes before what fits its role."""
+    member = binding.members[name]
+    levels = {each.level: found for each, found in binding.explicit.items() if each.name == name and each.level}
+    if not levels and level_name(name, 0) in binding.left_out:
+        return []
+    if all(level.form is Form.OFFSETS for level in levels):
+        is_the_input = member.container is binding.main and normal(member.name) == normal(name)
+        beside = _levels_in(binding, member.container, member.name, name, bare=is_the_input)
+        if own and not levels and not beside:
+            return [Found(level, Form.OFFSETS) for level in own]
+        for level, rival in beside.items() if own and not levels else ():
+            if rival.name != level_name(member.name, level.number):
+                raise InputError(
+                    f"{rival.source.label} and {own[0].label} each give the offsets of {name}. Choose with ",
+                    Either(f"--input {level_name(name, level.number)}={rival.name}, or with "),
+                    ignoring(rival.name),
+                )
+        if not beside:
+            offers = {container: _levels_in(binding, container, name, name) for container in binding.containers}
+            first = binding.first(level_name(name, 0), (next(iter(offer.values()), None) for offer in offers.values()))
+            beside = offers[first.container] if first else _levels_in(binding, member.container, name, name)
+        levels = beside | levels
+    ordered = sorted(levels, key=lambda level: level.number)
+    for at, level in enumerate(ordered):
+        if level.form is not Form.OFFSETS and len(levels) > 1:
+            label = levels[level].source.label
+            raise InputError(f"{label} gives the {level.form.value} of one level, but {name} has offsets too")
+        if level.number != at:
+            raise InputError(f"{levels[ordered[-1]].source.label} is there, but {level_name(name, at)} is missing")
+    return [Found(levels[level].source, level.form, levels[level]) for level in ordered]
+
+
+def bind_lod(
+    binding: Binding, given: Mapping[str, Source], attrs: Mapping[str, Any]
+) -> tuple[dict[str, Source], list[Offsets], list[Member]]:
+    """The tensors, the data's checked LoD, and the members that hold it. Equal lists become a LoD if need be."""
+    operator, sources = binding.request.operator, dict(given)
+    data = operator.inputs[0]
+    if not data.lod:
+        return sources, [], []
+    by_rows = [
+        each.name for each in operator.reads(binding.request.grad) if each.name in sources and each.role is Role.ROW
+    ]
+    if found := _find(binding, data.name, sources[data.name].lod):
+        sources |= {name: sources[name].ragged() for name in by_rows if sources[name].rows != sources[data.name].rows}
+    axes = leading_axes(operator, sources, attrs, bool(found))
+    if operator.pools and axes == 1 and not found:
+        sources |= {name: sources[name].ragged() for name in by_rows}
+        if not (found := _find(binding, data.name, sources[data.name].lod)):
+            offsets = replace(data, name=level_name(data.name, 0), help="the LoD offsets, such as [0, 3, 5]")
+            raise binding.missing(offsets, f". A padded batch [B, T, ...] needs a {MASK.name} [B, T] instead")
+    rows = sources[data.name].rows
+    if found and axes > 1:
+        source, form, member = found[0]
+        if MASK.name in sources and form is Form.LENGTHS and source.rows * source.width == rows:
+            return sources, [], []  # the mask says the same, and more
+        raise InputError(
+            f"{source.label} cuts rows into sequences, but {data.name} has the shape {list(sources[data.name].shape)} "
+            f"of a padded batch. Give its padding as a {MASK.name} [B, T], and ",
+            ignoring(member.name if member else level_name(data.name, 0)),
+        )
+    lod = checked_levels(data.name, rows, [(level.source, level.form) for level in found])
+    for other in (sources[name] for name in by_rows if lod and name != data.name and sources[name].lod):
+        lod[-1].require_equal(Offsets(other.lod[-1], Form.OFFSETS, other.rows))
+    return sources, lod, [level.member for level in found if level.member]

@@ -1,0 +1,1 @@
+"""Runs a program on blocks. It knows nothing of spellings, of Click or of Dask."""

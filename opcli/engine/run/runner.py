@@ -1,0 +1,61 @@
+"""The one executor. A call on arrays gives it one block, a file a loop of blocks, and a worker a part of that loop."""
+
+import importlib
+from collections.abc import Iterable, Mapping
+from functools import cache
+from typing import Any, TypeAlias
+
+from opcli.engine.plan.program import ROW, SEQUENCE, Sweep
+from opcli.errors import InputError, Option
+from opcli.kernels.launch import Launcher
+from opcli.ops.declare import Operator
+from opcli.ops.job import Block, Job, Pass
+from opcli.ops.tensors import GRAD, Role
+
+Slabs: TypeAlias = Iterable[tuple[int, Any]]
+"""A matrix in consecutive pieces, each with its first row."""
+
+
+@cache
+def _pass_class(operator: Operator, device: str, module: str, name: str) -> type[Pass[Any]]:
+    if (own := operator.passes(device)) is None:
+        raise InputError(f"{operator.name} has no kernels for a GPU. Run it with ", Option("device", "cpu"))
+    return getattr(importlib.import_module(module) if module else own, name)
+
+
+class Runner:
+    def __init__(self, job: Job, sweep: Sweep, launcher: Launcher, tables: Mapping[str, Any]) -> None:
+        """`tables` are the tensors that no block holds a part of, on the launcher's device."""
+        self._sweep = sweep
+        self._launcher = launcher
+        self._tables = tables
+        self._passes = [
+            _pass_class(job.plan.operator, launcher.module, node.module, node.name)(job, launcher)
+            for node in sweep.nodes
+        ]
+
+    def run(self, block: Block) -> None:
+        """Compute a block. The results that it brings no room for are allocated, and left in it."""
+        block.update(self._tables)
+        for name, slot in self._sweep.writes.items():
+            role = slot.tensor.role
+            if (role is ROW or role is SEQUENCE) and name not in block:
+                shape = len(block.rows if role is ROW else block.sequences), slot.width
+                block[name] = (self._launcher.zeros if slot.picks else self._launcher.empty)(shape, slot.dtype)
+        for node, kernels in zip(self._sweep.nodes, self._passes, strict=True):
+            if not block.rows and not (block.sequences and kernels.takes_empty_sequences):
+                continue
+            if node.module or len(self._sweep.nodes) == 1:
+                kernels(block)
+            else:  # an operator's passes go by which tensors are there
+                kernels(block.holding({name: block[name] for name in node.reads + node.writes if name in block}))
+
+    def finish(self) -> dict[str, Slabs]:
+        """The results that no block holds. Those of the role TABLE or TILED add up over the parts of a job."""
+        finished: dict[str, Slabs] = {}
+        for kernels in self._passes:
+            finished |= {name: [(0, values)] for name, values in kernels.finish().items() if name in self._sweep.writes}
+        for name, slot in self._sweep.writes.items():
+            if slot.tensor.role is Role.TILED:
+                finished[name] = self._tables[name.removesuffix(GRAD)].gradient()
+        return finished

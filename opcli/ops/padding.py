@@ -1,0 +1,105 @@
+"""Padding, once for every loss: each row's target, whether it counts, and the totals of each sequence."""
+
+from typing import Any
+
+import numpy as np
+
+from opcli.host import widened
+from opcli.kernels.launch import HOST, Launcher
+from opcli.kernels.primitives import Matrix, present, rank, team
+from opcli.kernels.scalars import last_at_most, team_sum
+from opcli.kernels.targets import Targets, counts
+from opcli.ops.job import Block, Job, Pass, refuse_first
+from opcli.ops.losses import IGNORE_INDEX, SEQUENCE_LOSS, SEQUENCE_ROWS, SHIFT
+from opcli.ops.tensors import MASK, Kind, Role
+
+
+def find_target(i: int, given: Targets, mask: Matrix, offsets: Matrix, first: int, rows: int, out: Matrix) -> bool:
+    """With `offsets` the labels are shifted, and the last row of a sequence has none. `rows` is the whole job's."""
+    live = not present(mask) or mask[i, 0] != 0
+    source = i + 1 if present(offsets) else i
+    if present(offsets):
+        end = min(offsets[last_at_most(offsets, len(offsets) - 1, first + i) + 1] + 0, rows)
+        live = live and first + source < end and (not present(mask) or mask[source, 0] != 0)
+    for t in range(out.shape[1]):
+        out[i, t] = given.ignored if not live else given.labels[source, t] if present(given.labels) else 0
+    return present(mask) and mask[i, 0] >> 1 != 0
+
+
+class FindTargets(Pass[Launcher]):
+    """Give the block its `targets`, and move each row's own targets into that row."""
+
+    takes_empty_sequences = True
+
+    def __call__(self, block: Block) -> None:
+        plan = self.plan
+        name = plan.operator.label
+        is_hard = name in block and plan.inputs[name].tensor.kind is not Kind.FLOAT
+        block.targets = given = Targets(block[name], plan.attrs[IGNORE_INDEX.name]) if is_hard else Targets(None, -1)
+        shifts = plan.attrs[SHIFT.name]
+        if not shifts and MASK.name not in block:
+            return
+        labels = self.launcher.empty((len(block.rows), given.labels.shape[1] if is_hard else 1), np.int64)
+        args = given, block.get(MASK.name), block.offsets if shifts else None, block.rows.start, self.job.rows, labels
+        self.launcher.run(find_target, len(labels), 64, *args)
+        for each, slot in plan.inputs.items():
+            if shifts and slot.tensor.target and each in block:
+                block[each] = block[each][1:]
+        if is_hard:
+            block[name] = labels
+        block.targets = Targets(labels, given.ignored)
+
+
+def on_host(job: Job, given: Block) -> Block:
+    """A copy of any operator's block for NumPy to look at. Its mask is checked, and a loss's has its targets."""
+    block = given.holding(
+        {name: widened(np.asarray(value)) for name, value in given.items() if hasattr(value, "shape")}
+    )
+    block.offsets = None if block.offsets is None else np.asarray(block.offsets)
+    if (mask := block.get(MASK.name)) is not None:
+        refuse_first(job, block, MASK.name, (mask != 0) & (mask != 1), ", but a mask holds only 0 and 1")
+    if not job.plan.operator.loss:
+        return block
+    if not hasattr(block, "targets"):
+        FindTargets(job, HOST)(block)
+    elif block.targets.labels is not None:
+        block.targets = block.targets._replace(labels=np.asarray(block.targets.labels))
+    rows = len(block.rows)
+    for name, slot in job.plan.inputs.items():  # a shift leaves a row too few or too many
+        if name in block and slot.tensor.role is Role.ROW and len(block[name]) != rows:
+            block[name] = np.concatenate([block[name], np.zeros((1, slot.width), block[name].dtype)])[:rows]
+    return block
+
+
+def add_up(s: int, loss: Matrix, targets: Targets, offsets: Matrix, first: int, carried: Any, out: Any) -> None:
+    """`out` is the sequences' sums and rows, and `carried` what earlier blocks found of the first."""
+    value = 0.0
+    rows = 0
+    if present(carried[0]) and s == 0 and rank() == 0:
+        value = carried[0][0, 0] + 0.0
+        rows = carried[1][0, 0] + 0
+    for i in range(max(offsets[s] - first, 0) + rank(), min(offsets[s + 1] - first, len(loss)), team()):
+        value += loss[i, 0]
+        rows += counts(targets, i)
+    value, rows = team_sum(value), team_sum(rows)
+    if rank() == 0:
+        out[0][s, 0], out[1][s, 0] = value, rows
+
+
+class SequenceSums(Pass[Launcher]):
+    takes_empty_sequences = True
+    carried: tuple[Any, Any] = None, None
+
+    def __call__(self, block: Block) -> None:
+        launcher = self.launcher
+        count = len(block.sequences)
+        mean = len(block.rows) // count
+        sums = block[SEQUENCE_LOSS.name] if SEQUENCE_LOSS.name in block else launcher.empty((count, 1), np.float64)
+        rows = block[SEQUENCE_ROWS.name] if SEQUENCE_ROWS.name in block else launcher.empty((count, 1), np.int64)
+        args = block[self.plan.operator.loss], block.targets, block.offsets, block.rows.start, self.carried
+        launcher.run(add_up, count, 16 * mean, *args, (sums, rows), team=launcher.team_for(mean // 4, 256))
+        self.carried = None, None
+        if block.unfinished:
+            self.carried = launcher.empty((1, 1), np.float64), launcher.empty((1, 1), np.int64)
+            for kept, results in zip(self.carried, (sums, rows), strict=True):
+                launcher.write(kept, results[count - 1 :])

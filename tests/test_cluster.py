@@ -36,7 +36,8 @@ def watched(self, order, progress, answer=worker.Worker._answer):
     while name == "slow":
         progress(0), time.sleep(0.05)
     return answer(self, order, progress)
-worker.Worker._answer = watched
+if worker.Worker._answer.__name__ != "watched":  # Dask runs this several times
+    worker.Worker._answer = watched
 """
 
 

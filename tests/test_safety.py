@@ -135,9 +135,9 @@ def test_a_stopped_run(how):
 
 
 def test_a_sweep_spares_a_living_run(here):
-    with atomic(here / "out") as fd:
+    with atomic(here / "out") as file:
         sweep(here)
-        os.write(fd, b"whole")
+        os.write(file.fd, b"whole")
     assert folder() == {"out": b"whole"}
 
 

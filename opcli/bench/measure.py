@@ -169,7 +169,7 @@ def least_traffic(bound: Bound, line: int) -> dict[str, int]:
     """As a run reports it, less the rows that do not count and the rows of a table that are not used."""
     plan, indices = bound.program, partial(blocks.of_indices, bound)
     written = traffic(bound._replace(job=survey.with_table_rows(plan, bound.job, indices)))["written"]
-    job = survey.with_table_rows(plan, bound.job, indices, plan.tables)
+    job = survey.with_table_rows(plan, bound.job, indices, plan.inputs)
     live = job.rows
     if plan.operator.loss or MASK.name in plan:
         masks = (counted(block) if plan.operator.loss else block[MASK.name] for block in blocks.of_indices(bound))

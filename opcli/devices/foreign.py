@@ -2,14 +2,17 @@
 
 import math
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any
 
 import numpy as np
 
+from opcli.devices.gpu import out_of_memory
 from opcli.errors import InputError
 from opcli.host import DType, arithmetic_dtype
+from opcli.kernels import Fault
 from opcli.kernels.gpu.card import DeviceArray, open_card
 from opcli.kernels.gpu.launch import Stream, stream_of
 
@@ -67,3 +70,17 @@ def adopt(tensors: Mapping[str, Any]) -> tuple[dict[str, Any], Stream | None]:
                 driver.follow(first.stream, event)
             first.card.events.append(event)
     return adopted, None if first is None else stream_of(first.card, first.stream)
+
+
+@contextmanager
+def in_place(launcher: Stream) -> Iterator[None]:
+    """Surrounds a job on tensors that are on a card. After a failure its stream is drained, and its fault forgotten."""
+    with launcher.driver:
+        try:
+            yield
+        except BaseException as error:
+            with suppress(Fault):
+                launcher.wait()
+            if isinstance(error, MemoryError) and "GPU" in str(error):
+                raise out_of_memory(launcher.card) from error
+            raise

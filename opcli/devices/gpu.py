@@ -1,7 +1,6 @@
 """The GPU. Uploads, kernels and downloads each have a stream, so that one block's copies overlap another's kernels."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -9,7 +8,6 @@ import numpy as np
 from opcli.devices import Device
 from opcli.errors import InputError, Option
 from opcli.host import Array, threads
-from opcli.kernels import Fault
 from opcli.kernels.gpu.card import PINNED, Allocation, Card
 from opcli.kernels.gpu.launch import FaultCell, Stream
 from opcli.ops.job import Block
@@ -25,20 +23,6 @@ def out_of_memory(card: Card) -> InputError:
         Option("is_sparse", True),
         " if the operator has it",
     )
-
-
-@contextmanager
-def in_place(launcher: Stream) -> Iterator[None]:
-    """Surrounds a job on tensors that are on a card. After a failure its stream is drained, and its fault forgotten."""
-    with launcher.driver:
-        try:
-            yield
-        except BaseException as error:
-            with suppress(Fault):
-                launcher.wait()
-            if isinstance(error, MemoryError) and "GPU" in str(error):
-                raise out_of_memory(launcher.card) from error
-            raise
 
 
 class Gpu(Device):
@@ -100,7 +84,7 @@ class Gpu(Device):
         for name in on_host.keys() & outputs:
             if outputs[name]:
                 gpu.clear(placed[name])
-        kernels(placed)
+        kernels(placed.holding(placed))  # a copy, so that no upload is let go of while it is in use
         marks.append(self._mark(gpu.stream))
         driver.follow(card.downloads, marks[-1])
         marks.append(self._mark(card.downloads))

@@ -14,26 +14,26 @@ import numpy as np
 
 from opcli.devices import open_device
 from opcli.engine.bind import Inputs, attributes, bind
-from opcli.engine.plan.program import ROW, SEQUENCE
 from opcli.engine.prepare import compiled, with_labels
 from opcli.engine.request import Request
-from opcli.engine.run import blocks, results, survey, tables
+from opcli.engine.run import blocks, results, tables
 from opcli.engine.run.blocks import Bound
 from opcli.engine.run.loop import run_job
 from opcli.engine.run.whole import run_whole
 from opcli.errors import InputError, UnusedWarning
-from opcli.host import BFLOAT16, memory
 from opcli.host.memory import parse_size
 from opcli.kernels.launch import HOST, Threads
 from opcli.ops.job import Job
-from opcli.storage.arrays import Arrays, ArraySink, as_array, fingerprint
+from opcli.storage.arrays import Arrays, ArraySink, as_array
 from opcli.storage.files import Files
-from opcli.storage.offsets import checked_levels, count_sequences, held_levels
-from opcli.storage.source import ArraySource, Source
+from opcli.storage.offsets import Offsets, checked_levels, count_sequences, held_levels
+from opcli.storage.source import ArraySource, bits_as_bfloat16
+from opcli.storage.spelling import Form
 
 BUDGET = 8 << 30  # arrays that need no conversion cost nothing to slice, so blocks may be large
 MOST_CALLERS, MOST_SIGNATURES, MOST_RECIPES = 256, 256, 32
-PLAIN = frozenset((int, float, bool, str, type(None)))
+EXACT = frozenset((int, bool, str, type(None)))
+"""Equal values of one of these types are the same. 0.0 and −0.0 are not."""
 
 
 def _in_blocks(bound: Bound, resident: Any) -> dict[str, Any]:
@@ -52,82 +52,66 @@ class Recipe:
     """A program, where a call's tensors go in it, and all that binding saw of them. It holds none of their data."""
 
     def __init__(self, request: Request, inputs: Inputs, container: Arrays) -> None:
-        self.request = request
-        self.program, job = compiled(request, inputs)
+        program, job = compiled(request, inputs)
+        self.program = program
         self.found = job.found
-        self.unused = [name for name in inputs.unused_tensors if name not in request.ignore]
+        self.unused = inputs.unused_tensors
+        self._request = request
+        self._cpu = Threads(request.threads)
         self._inputs = [
-            (name, member.name, member.source.dtype, inputs.stored[name].dtype is not member.source.dtype)
+            (name, member.name, member.source.dtype, inputs.stored[name] is not member.source)
             for name, member in inputs.members.items()
         ]
-        self._levels = [(member.name, member.source.dtype) for member in inputs.lod_members]
-        self._forms = [level.form for level in inputs.lod]
-        used = [member.name for member in (*inputs.members.values(), *inputs.lod_members)]
-        self._seen = container.fingerprints(but=used) if self.found is None else {}
-        self._cpu = Threads(request.threads)
-        self._reads_labels = survey.looks_at_labels(self.program)
-        sources = Bound.of(request, self.program, job, inputs.stored, []).sources
-        self._each_row, self._each_sequence = blocks.item_bytes(self.program, self.program.whole, sources)
-        self._result_bytes = [
-            sum(blocks.row_bytes(slot) for slot in self.program.whole.writes.values() if slot.tensor.role is role)
-            for role in (ROW, SEQUENCE)
-        ]
-        converted = (name for name in self.program.tables if sources[name].dtype != self.program.inputs[name].dtype)
+        """For each input: its name, its key in the call, its type, and whether it is uint16 that means bfloat16."""
+        levels = zip(inputs.lod_members, inputs.lod, strict=True)
+        self._levels = [(member.name, member.source.dtype, level.form) for member, level in levels]
+        self._others = container.looks(but=[each.name for each in (*inputs.members.values(), *inputs.lod_members)])
+        sources = Bound.of(request, program, job, inputs.stored, []).sources
+        self._each_row, self._each_sequence = blocks.item_bytes(program, program.whole, sources)
+        converted = (name for name in program.tables if sources[name].dtype != program.inputs[name].dtype)
         self._budget = request.memory - sum(sources[name].nbytes for name in converted)
 
-    def match(
-        self, tensors: Mapping[str, Any], attrs: Mapping[str, Any]
-    ) -> tuple[Job, dict[str, Any], list[Any]] | None:
-        """The job, the arrays and the stored LoD of a call that the recipe fits."""
+    def run(self, tensors: Mapping[str, Any], derived: dict[str, Any], resident: Any) -> dict[str, Any] | None:
+        """The results, or None if the recipe does not fit. `resident` is the launcher for the tensors' GPU, if any."""
+        for key, look, seen in self._others:
+            if look(key, tensors[key]) != seen:
+                return None
         arrays = {}
         for name, key, dtype, is_bfloat16 in self._inputs:
-            array = tensors[key]
-            if type(array) is not np.ndarray:
-                array = as_array(key, array, self.request.device)
+            if type(array := tensors[key]) is not np.ndarray:
+                array = as_array(key, array, self._request.device)
             if array.dtype != dtype:
                 return None
-            arrays[name] = array.astype("=u2", copy=False).view(BFLOAT16) if is_bfloat16 else array
+            arrays[name] = bits_as_bfloat16(array) if is_bfloat16 else array
         levels = []
-        for key, dtype in self._levels:
-            level = tensors[key]
-            levels.append(level if type(level) is np.ndarray else as_array(key, level, self.request.device))
-            if levels[-1].dtype != dtype:
+        for key, dtype, form in self._levels:
+            if type(array := tensors[key]) is not np.ndarray:
+                array = as_array(key, array, self._request.device)
+            if array.dtype != dtype:
                 return None
-        for key, (with_values, seen) in self._seen.items():
-            if fingerprint(key, tensors[key], with_values) != seen:
-                return None
-        counts = self.program.measure(arrays, count_sequences(levels[-1], self._forms[-1]) if levels else None)
-        return counts and (Job(self.program, *counts, attrs, found=self.found), arrays, levels)
-
-    def _lod(self, job: Job, levels: list[Any]) -> list[Any]:
-        stored = [
-            (ArraySource(key, level), form)
-            for (key, _), level, form in zip(self._levels, levels, self._forms, strict=True)
-        ]
-        return checked_levels(self.program.operator.inputs[0].name, job.rows, stored)
-
-    def _whole(self, job: Job, arrays: dict[str, Any], levels: list[Any], launcher: Any) -> dict[str, Any]:
+            levels.append((array, form))
+        program = self.program
+        if not (counts := program.measure(arrays, count_sequences(*levels[-1]) if levels else None)):
+            return None
+        lead, rows, sequences = counts
+        job = Job(
+            program, lead, rows, sequences, {**program.attrs, **derived} if derived else program.attrs, self.found
+        )
+        launcher = self._cpu if self._request.device == "cpu" else resident
+        if launcher is None or rows * self._each_row + sequences * self._each_sequence > self._budget:
+            stored = {name: ArraySource(key, arrays[name]) for name, key, _, _ in self._inputs}
+            return _in_blocks(Bound.of(self._request, program, job, stored, self._lod(levels, rows)), resident)
         try:
-            lod = held_levels(levels, self._forms, job.rows, launcher) if levels else []
-            return run_whole(self.program, job, arrays, lod, launcher, self._reads_labels)
+            return run_whole(program, job, arrays, held_levels(levels, rows, launcher) if levels else [], launcher)
         except Exception:
-            self._lod(job, levels)  # bad offsets are the first thing to refuse
+            self._lod(levels, rows)  # bad offsets are the first thing to refuse
             raise
 
-    def run(self, job: Job, arrays: dict[str, Any], levels: list[Any], resident: Any) -> dict[str, Any]:
-        """`resident` is the launcher for the tensors' GPU, if they are on one."""
-        rows = job.rows
-        if rows * self._each_row + job.sequences * self._each_sequence <= self._budget:
-            if self.request.device == "cpu":
-                memory.require(rows * self._result_bytes[0] + job.sequences * self._result_bytes[1], "the result")
-                return self._whole(job, arrays, levels, self._cpu)
-            if resident:
-                from opcli.devices.gpu import in_place
-
-                with in_place(resident):
-                    return self._whole(job, arrays, levels, resident)
-        stored: dict[str, Source] = {name: ArraySource(key, arrays[name]) for name, key, _, _ in self._inputs}
-        return _in_blocks(Bound.of(self.request, self.program, job, stored, self._lod(job, levels)), resident)
+    def _lod(self, levels: list[tuple[Any, Form]], rows: int) -> list[Offsets]:
+        stored = [
+            (ArraySource(key, array), form) for (key, _, _), (array, form) in zip(self._levels, levels, strict=True)
+        ]
+        return checked_levels(self.program.operator.inputs[0].name, rows, stored)
 
 
 class Caller:
@@ -137,67 +121,57 @@ class Caller:
         self._request = request
         self._warns = warns
         self._declared = {attribute.name: attribute for attribute in request.operator.attributes}
-        self._recipes: dict[tuple[str, ...], list[Recipe]] = {}
+        self._recipes: dict[tuple[Any, ...], list[Recipe]] = {}
 
-    def __call__(self, given: Mapping[str, Any], flags: Mapping[str, Any]) -> dict[str, Any]:
-        if type(given) is not dict and not isinstance(given, Mapping):
-            raise InputError(f"the tensors must be a mapping from names to arrays, not {type(given).__name__}")
-        tensors = {name: value for name, value in given.items() if value is not None}
-        resident = None
-        if self._request.device == "gpu":
-            from opcli.devices.foreign import adopt
+    def __call__(self, tensors: Mapping[str, Any], flags: Mapping[str, Any], resident: Any = None) -> dict[str, Any]:
+        if type(tensors) is not dict and not isinstance(tensors, Mapping):
+            raise InputError(f"the tensors must be a mapping from names to arrays, not {type(tensors).__name__}")
+        if self._request.device == "gpu" and resident is None:
+            from opcli.devices.foreign import adopt, in_place
 
             tensors, resident = adopt(tensors)
-        fixed, derived = self._split(flags)
-        signature = (repr(fixed), *derived, "", *tensors)
-        for recipe in self._recipes.get(signature, ()):
-            try:
-                if found := recipe.match(
-                    tensors, {**recipe.program.attrs, **derived} if derived else recipe.program.attrs
-                ):
-                    break
-            except InputError:  # binding words it
-                continue
-        else:
-            request = replace(self._request, flags=fixed | derived)
-            with Files() as files:
-                inputs = bind(request, container := Arrays(tensors, request.device), files)
-                if len(inputs.members) < len(inputs.stored):  # a table lies in shards
-                    outputs = _in_blocks(
-                        Bound.of(request, *compiled(request, inputs), inputs.stored, inputs.lod), resident
-                    )
-                    return self._with_warning(
-                        outputs, [name for name in inputs.unused_tensors if name not in request.ignore]
-                    )
-                recipe = Recipe(request, inputs, container)
-            self._keep(signature, recipe)
-            found = recipe.match(tensors, recipe.program.attrs)
-        assert found
-        outputs = recipe.run(*found, resident)
-        return self._with_warning(outputs, recipe.unused) if recipe.unused else outputs
-
-    def _split(self, flags: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-        """The attributes that a program depends on, as plain values; and those that each job brings itself."""
-        fixed: dict[str, Any] = {}
-        derived: dict[str, Any] = {}
+            if resident:
+                with in_place(resident):
+                    return self(tensors, flags, resident)
+        derived = {}
+        signature: tuple[Any, ...] = tuple(tensors)
         for name, value in flags.items():
             attribute = self._declared.get(name)
-            if attribute and value is not None and (attribute.derive or type(value) not in PLAIN):
-                (derived if attribute.derive else fixed)[name] = attributes.from_flag(attribute, value)
-            else:
-                fixed[name] = value
-        return fixed, derived
+            if attribute and attribute.derive and value is not None:  # each job brings it, so a program serves any
+                derived[name] = attributes.from_flag(attribute, value)
+                value = "derived"
+            elif type(value) not in EXACT:
+                value = repr(attributes.from_flag(attribute, value)) if attribute else None
+            signature += ((name, type(flags[name]), value),)
+        for recipe in self._recipes.get(signature, ()):
+            if (outputs := recipe.run(tensors, derived, resident)) is not None:
+                unused = recipe.unused
+                break
+        else:
+            outputs, unused = self._first_call(tensors, flags, resident, signature)
+        if unused and self._warns and (unused := [name for name in unused if name not in self._request.ignore]):
+            warnings.warn(
+                f"opcli.run() does not use {', '.join(unused)}", UnusedWarning, stacklevel=4 if resident else 3
+            )
+        return outputs
 
-    def _keep(self, signature: tuple[str, ...], recipe: Recipe) -> None:
+    def _first_call(
+        self, tensors: Mapping[str, Any], flags: Mapping[str, Any], resident: Any, signature: tuple[Any, ...]
+    ) -> tuple[dict[str, Any], list[str]]:
+        request = replace(self._request, flags=flags)
+        with Files() as files:
+            inputs = bind(request, container := Arrays(tensors, request.device), files)
+            if len(inputs.members) < len(inputs.stored):  # a table lies in shards, which each call opens anew
+                bound = Bound.of(request, *compiled(request, inputs), inputs.stored, inputs.lod)
+                return _in_blocks(bound, resident), inputs.unused_tensors
+        recipe = Recipe(replace(request, flags={}), inputs, container)
         if len(self._recipes) >= MOST_SIGNATURES:
             self._recipes.clear()
         if recipe.found is None:
             self._recipes[signature] = [recipe, *self._recipes.get(signature, ())][:MOST_RECIPES]
-
-    def _with_warning(self, outputs: dict[str, Any], unused: list[str]) -> dict[str, Any]:
-        if unused and self._warns:
-            warnings.warn(f"opcli.run() does not use {', '.join(unused)}", UnusedWarning, stacklevel=4)
-        return outputs
+        outputs = recipe.run(tensors, {}, resident)
+        assert outputs is not None
+        return outputs, recipe.unused
 
 
 @lru_cache(MOST_CALLERS, typed=True)

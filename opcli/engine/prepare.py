@@ -27,7 +27,7 @@ def compiled(request: Request, inputs: Inputs) -> tuple[Program, Job]:
         program = compile_program(request.operator, inputs.specs, inputs.options, levels, surveyed.sizes)
     counts = program.measure(inputs.stored, levels[-1] if levels else None)
     assert counts
-    return program, Job(program, *counts, program.attrs, found=surveyed.found)
+    return program, Job(program, *counts, program.attrs, surveyed.found)
 
 
 def with_labels(bound: Bound) -> Bound:

@@ -54,6 +54,8 @@ def native(dtype: DType) -> DType:
 
 def widened(values: Array) -> Array:
     """In a type that NumPy computes in at full speed: in native byte order, and with 16-bit floats as float32."""
+    if values.itemsize != 2 and values.dtype.isnative:
+        return values
     if is_bfloat16(values.dtype):
         return np.asarray(np.left_shift(values.view(np.uint16), 16, dtype=np.uint32)).view(np.float32)
     is_half = values.dtype.kind == "f" and values.dtype.itemsize == 2

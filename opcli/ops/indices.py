@@ -15,8 +15,8 @@ from opcli.host import Array
 from opcli.ops.job import Block, Job, counted, entry
 from opcli.ops.losses import IGNORE_INDEX
 from opcli.ops.padding import on_host
-from opcli.ops.plan import Plan, Slot
-from opcli.ops.tensors import MASK, Kind, Role
+from opcli.ops.plan import Slot
+from opcli.ops.tensors import MASK, Role
 
 FIRST_LABELS = 1024
 IndexBlocks: TypeAlias = Callable[[], Iterator[Block]]
@@ -90,13 +90,6 @@ def refuse(job: Job, indices: IndexBlocks, block: Block, item: int) -> NoReturn:
     with contextlib.suppress(KeyError):  # the tensors that `explain` could find fault with are not there
         job.plan.operator.explain(job, on_host(job, block), item)
     raise InputError(f"the input changed while it was read, near row {block.rows.start + item}")
-
-
-def may_be_one_hot(plan: Plan, label: Slot | None) -> bool:
-    if label is None or label.tensor.kind is Kind.FLOAT or not label.tensor.bounds.below:
-        return False
-    classes = plan[label.tensor.bounds.below]
-    return label.width == classes >= 2 or 3 <= label.width < classes
 
 
 def refuse_one_hot(job: Job, indices: IndexBlocks) -> None:

@@ -1,6 +1,5 @@
 """What the engine hands to an operator's passes: the job as a whole, and one block of it."""
 
-import math
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Protocol, TypeVar
 
@@ -24,16 +23,13 @@ class Job(NamedTuple):
     plan: Plan
     lead: Shape
     """The leading axes of the tensors that go by rows."""
+    rows: int
     sequences: int
     attrs: Mapping[str, Any]
     """The plan's attributes, and the derived ones."""
+    found: Any = None
     table_rows: Mapping[str, Array] = NOTHING
     """For each table that is not held whole, the rows that it is cut down to, ascending."""
-    found: Any = None
-
-    @property
-    def rows(self) -> int:
-        return math.prod(self.lead)
 
     def rows_held(self, table: str) -> int:
         return len(self.table_rows[table]) if table in self.table_rows else self.plan.inputs[table].shape[0]
@@ -62,33 +58,31 @@ class Tiled(Protocol):
 class Block(dict[str, Any]):
     """Tensors by name, each as a matrix on the device: leading axes make the rows, and further ones the columns."""
 
-    rows: range
-    sequences = range(0)
-    """The first may have begun in an earlier block, and the last may go on in a later one."""
-    offsets: Any = None
-    """The offsets of `sequences`, counted from the tensor's first row."""
-    continued = False
-    """The first sequence began in an earlier block."""
-    unfinished = False
-    """The last sequence goes on."""
-    targets: "Targets"
-    """Only a loss's block has them."""
+    __slots__ = "continued", "offsets", "rows", "sequences", "targets", "unfinished"
 
-    @staticmethod
-    def of(rows: range, sequences: range = range(0), offsets: Any = None) -> "Block":
-        block = Block()
-        block.rows = rows
-        block.sequences = sequences
-        block.offsets = offsets
-        return block
+    def __init__(self, rows: range, sequences: range = range(0), offsets: Any = None) -> None:
+        self.rows = rows
+        self.sequences = sequences
+        """The first may have begun in an earlier block, and the last may go on in a later one."""
+        self.offsets = offsets
+        """The offsets of `sequences`, counted from the tensor's first row."""
+        self.continued = False
+        """The first sequence began in an earlier block."""
+        self.unfinished = False
+        """The last sequence goes on."""
+        self.targets: Targets = None  # type: ignore[assignment]
+        """Set for a loss, before its passes run."""
 
     def span(self, role: Role) -> range:
         return self.rows if role is Role.ROW else self.sequences if role is Role.SEQUENCE else range(0)
 
     def holding(self, tensors: Mapping[str, Any]) -> "Block":
         """The same rows, with other tensors."""
-        other = Block(tensors)
-        vars(other).update(vars(self))
+        other = Block(self.rows, self.sequences, self.offsets)
+        other.continued = self.continued
+        other.unfinished = self.unfinished
+        other.targets = self.targets
+        other.update(tensors)
         return other
 
 
@@ -148,4 +142,4 @@ class Ones(Pass["Launcher"]):
 
     def __call__(self, block: Block) -> None:
         gradient = block[self.plan.operator.incoming.name]
-        self.launcher.write(gradient, np.broadcast_to(np.ones((), gradient.dtype), gradient.shape))
+        self.launcher.write(gradient, np.ones(gradient.shape, gradient.dtype))

@@ -60,7 +60,7 @@ def on_host(job: Job, given: Block) -> Block:
         refuse_first(job, block, MASK.name, (mask != 0) & (mask != 1), ", but a mask holds only 0 and 1")
     if not job.plan.operator.loss:
         return block
-    if not hasattr(block, "targets"):
+    if block.targets is None:
         FindTargets(job, HOST)(block)
     elif block.targets.labels is not None:
         block.targets = block.targets._replace(labels=np.asarray(block.targets.labels))

@@ -1,7 +1,7 @@
 """Arrays in memory, behind the same two interfaces as files."""
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -32,45 +32,59 @@ def as_array(name: str, value: Any, device: str = "gpu") -> Any:
         raise InputError(f"{name} cannot be read as an array: {error}") from error
 
 
-def fingerprint(name: str, value: Any, with_values: bool) -> object:
-    """What is equal for two tensors that look the same: their shape and type, and perhaps their values."""
+def _presence(name: str, value: Any) -> object:
+    return value is not None
+
+
+def _form(name: str, value: Any) -> object:
     try:
         array = as_array(name, value)
     except InputError:
         return None
-    return array.shape, array.dtype, repr(np.asarray(array).tolist()) if with_values else None
+    return array.shape, array.dtype
+
+
+def _values(name: str, value: Any) -> object:
+    """Bytes tell 0.0 from −0.0. Those of objects are only addresses."""
+    if (form := _form(name, value)) is None:
+        return None
+    array = np.asarray(value)
+    return form, repr(array.tolist()) if array.dtype.hasobject else array.tobytes()
 
 
 class Arrays(Container):
-    """It notes what is looked at, so that a later call can be held against this one."""
+    """One that is None is absent. What is looked at is noted, so that a later call can be held against this one."""
 
     def __init__(self, arrays: Mapping[str, Any], device: str = "cpu") -> None:
         super().__init__("")
         self._arrays = arrays
         self._device = device
-        self.opened: set[str] = set()
-        self.read: set[str] = set()
-        """The members whose values were taken."""
+        self._opened: set[str] = set()
+        self._read: set[str] = set()
 
     def names(self) -> list[str]:
-        return [name for name in self._arrays if isinstance(name, str)]
+        return [name for name, value in self._arrays.items() if isinstance(name, str) and value is not None]
 
     def _open(self, name: str) -> Source:
-        self.opened.add(name)
+        self._opened.add(name)
         value = self._arrays[name]
         return value if isinstance(value, Source) else ArraySource(name, as_array(name, value, self._device))
 
     def note_values(self, name: str) -> None:
-        self.read.add(name)
+        self._read.add(name)
 
     def _value(self, name: str) -> Any:
         require_scalar(name, np.shape(self._arrays[name]))
         return np.asarray(self._arrays[name])
 
-    def fingerprints(self, but: Collection[str]) -> dict[str, tuple[bool, object]]:
-        """For each member whose values were taken, or that was opened and is not in `but`: which, and its print."""
-        names = self.opened.difference(but) | self.read
-        return {name: (name in self.read, fingerprint(name, self._arrays[name], name in self.read)) for name in names}
+    def looks(self, but: Collection[str]) -> list[tuple[str, Callable[[str, Any], object], object]]:
+        """For each member, a function that gives what was looked at of it, and its result. `but` only if read."""
+        found: list[tuple[str, Callable[[str, Any], object], object]] = []
+        for name, value in self._arrays.items():
+            if name in self._read or name not in but:
+                look = _values if name in self._read else _form if name in self._opened else _presence
+                found.append((name, look, look(name, value)))
+        return found
 
 
 class ArraySink(Sink):
@@ -79,15 +93,14 @@ class ArraySink(Sink):
     def __init__(self, layouts: Mapping[str, Layout], launcher: Launcher) -> None:
         super().__init__(layouts)
         self.on_device = launcher.module != "cpu"
-        if layouts and not self.on_device:
-            largest = max(layouts, key=lambda name: layouts[name].nbytes)
-            memory.require(sum(layout.nbytes for layout in layouts.values()), f"the result, with {largest},")
         self._launcher = launcher
         self._matrices: dict[str, Any] = {}
 
     def _matrix(self, name: str) -> Any:
         if name not in self._matrices:
             layout = self.layouts[name]
+            if not self.on_device:
+                memory.require(layout.nbytes, f"the result {name}")
             allocate = self._launcher.zeros if layout.zeroed else self._launcher.empty
             self._matrices[name] = allocate((layout.rows, layout.width), layout.dtype)
         return self._matrices[name]

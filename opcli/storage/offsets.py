@@ -16,6 +16,7 @@ from opcli.storage.source import Source, check_written
 from opcli.storage.spelling import Form
 
 WINDOW = 1 << 20  # offsets
+OFFSETS = Form.OFFSETS
 
 
 class Sequences:
@@ -72,10 +73,10 @@ def as_offsets(values: Array, form: Form, start: int, end: int) -> Array:
 
 def count_sequences(level: Any, form: Form) -> int:
     """The sequences of a stored level, or −1 if it has the shape of none."""
-    shape = level.shape
+    count = math.prod(shape := level.shape)
     if len(shape) > 1 and sum(size != 1 for size in shape) > 1:
         return -1
-    return math.prod(shape) - 1 if form is Form.OFFSETS else math.prod(shape)
+    return count - 1 if form is OFFSETS else count
 
 
 def check_offset(i: int, offsets: Matrix, total: int) -> bool:
@@ -83,16 +84,16 @@ def check_offset(i: int, offsets: Matrix, total: int) -> bool:
     return (offsets[i] != 0 if is_first else offsets[i] < offsets[i - 1]) or (is_last and offsets[i] != total)
 
 
-def held_levels(levels: Sequence[Any], forms: Sequence[Form], rows: int, launcher: Launcher) -> list[Any]:
+def held_levels(levels: Sequence[tuple[Any, Form]], rows: int, launcher: Launcher) -> list[Any]:
     """Arrays of any type and form as offsets that kernels take. Bad ones raise `Fault`: see `checked_levels`."""
     found: list[Any] = []
-    for level, form in zip(levels[::-1], forms[::-1], strict=True):
+    for level, form in reversed(levels):
         total = len(found[0]) - 1 if found else rows
         if level.ndim != 1 and count_sequences(level, form) < 0:
             raise Fault(0)
         if level.ndim != 1 or not is_usable(level, INT64):
             level = convert(level.reshape(math.prod(level.shape), 1), INT64, "", level.shape).reshape(-1)
-        if form is not Form.OFFSETS:
+        if form is not OFFSETS:
             level = as_offsets(np.asarray(level), form, 0, total)
         if len(level) == 0:
             raise Fault(0)

@@ -271,9 +271,13 @@ class Decoded(View):
         return Decoded(self.inner.ragged(), self.dtype, self._decode)
 
 
+def bits_as_bfloat16(bits: Any) -> Any:
+    return (bits if bits.dtype.isnative else bits.astype("=u2")).view(BFLOAT16)
+
+
 def as_bfloat16(source: Source) -> Source:
     """Entries of 16 bits, as the bfloat16 that they are."""
-    return Decoded(source, BFLOAT16, lambda bits: widened(bits).view(BFLOAT16))
+    return Decoded(source, BFLOAT16, bits_as_bfloat16)
 
 
 class ArraySource(Source):

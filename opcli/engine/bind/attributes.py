@@ -54,6 +54,10 @@ def parse(attribute: Attribute, given: Any, where: Words) -> Any:
 
 
 def from_flag(attribute: Attribute, given: Any) -> Any:
+    if (
+        type(given) is attribute.type is int and attribute.least <= given and abs(given) < 2**63
+    ):  # as a seed is, in each call
+        return given
     return parse(attribute, given, Either(f"{attribute.name} ({attribute.flag})", attribute.name))
 
 

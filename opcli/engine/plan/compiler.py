@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from opcli.engine.plan.program import ROW, SEQUENCE, Program, size_classes
+from opcli.engine.plan.program import ROW, SEQUENCE, Program, size_class
 from opcli.engine.plan.shapes import ROWS, SEQUENCES, Shapes, fit, leading_axes
 from opcli.errors import InputError, ignoring
 from opcli.host import FLOAT32, FLOAT64, INT32, INT64, DType, is_float, native
@@ -168,6 +168,7 @@ def compile_program(
     written = {name for node in nodes for name in node.writes}
     slots = given | {each.name: _slot(each, specs, shapes, own) for each in declared if each.name in written}
     attrs = {**options.attrs, **own.attrs}
+    counts = math.prod(lead), levels[-1] if levels else math.prod(lead[:-1])
     is_symbolic = ROWS not in surveyed and any(guard.role is ROW for guard in shapes.guards.values())
     return Program(
         name=operator.name,
@@ -183,11 +184,11 @@ def compile_program(
         nodes=tuple(nodes),
         slots=slots,
         guards=shapes.guards,
-        counts=size_classes(lead, levels[-1] if levels else math.prod(lead[:-1])),
+        size_classes=tuple(map(size_class, counts + lead if len(lead) > 1 else counts)),
         fixed_lead=None if is_symbolic else lead,
         by_sequence=own.by_sequence or any(slot.tensor.role is SEQUENCE for slot in slots.values()),
         sparse=frozenset(name for name in wanted if slots[name].tensor.table.sparse and attrs[SPARSE.name]),
-        derived=tuple(each.name for each in operator.attributes if each.derive and each.name not in own.unread),
+        derived={each.name: each.derive for each in operator.attributes if each.derive and each.name not in own.unread},
         scratch=own.scratch,
         most_rows=own.most_rows,
     )

@@ -1,11 +1,11 @@
 """A program: a plan, the nodes that compute it, and the guards on the shapes that it serves."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from opcli.host import Shape
+from opcli.host import Array, Shape
 from opcli.host.forks import cached_property
 from opcli.ops.plan import Node, Plan, Slot
 from opcli.ops.tensors import Kind, Role
@@ -28,11 +28,13 @@ class Sweep(NamedTuple):
     reads: Mapping[str, Slot]
     """The inputs, and what earlier sweeps wrote."""
     writes: Mapping[str, Slot]
+    is_shared: bool = False
+    """It has several of the operator's own passes, and each must see only its own tensors."""
 
 
-def size_classes(lead: Shape, sequences: int) -> list[int]:
-    """All that a program may depend on of its counts: which are 0 or 1, and whether int32 can number the rows."""
-    return [min(count, 2) for count in (*lead, sequences)] + [math.prod(lead) >= 2**31]
+def size_class(count: int) -> int:
+    """All that a program may depend on of a count: whether it is 0, 1, within int32, or beyond."""
+    return count if count < 2 else 2 if count < 2**31 else 3
 
 
 @dataclass(frozen=True)
@@ -41,21 +43,21 @@ class Program(Plan):
     slots: Mapping[str, Slot]
     """Every tensor that is given or written."""
     guards: Mapping[str, Guard]
-    counts: list[int]
-    """The `size_classes` of its counts."""
+    size_classes: tuple[int, ...]
+    """Those of the rows, of the sequences, and of each leading axis if there are several."""
     fixed_lead: Shape | None
     """The leading axes, unless they are symbolic."""
     by_sequence: bool
     """Blocks come with offsets: the last level of the LoD, or else the last of the leading axes."""
     sparse: frozenset[str]
     """The outputs that are row-sparse."""
-    derived: tuple[str, ...]
+    derived: Mapping[str, Callable[[Array], Any]]
     """The attributes that each job brings itself."""
     scratch: int
     most_rows: int
 
-    def measure(self, inputs: Mapping[str, Any], sequences: int | None) -> tuple[Shape, int] | None:
-        """The leading axes and the sequences of inputs with these `shape`s, or None if it does not serve them.
+    def measure(self, inputs: Mapping[str, Any], sequences: int | None) -> tuple[Shape, int, int] | None:
+        """The leading axes, rows and sequences of inputs with these `shape`s, or None if it does not serve them.
 
         `sequences` is that of the LoD's last level, if there is one.
         """
@@ -63,15 +65,19 @@ class Program(Plan):
         if lead is None:
             name, start = self._first_by_rows
             lead = inputs[name].shape[start : start + self.axes]
+        if len(lead) != self.axes:
+            return None
+        rows = math.prod(lead)
         if sequences is None:
             sequences = math.prod(lead[:-1])
         for name, (role, before, after) in self.guards.items():
-            if (
-                inputs[name].shape
-                != before + (lead if role is ROW else (sequences,) if role is SEQUENCE else ()) + after
-            ):
+            counted = lead if role is ROW else (sequences,) if role is SEQUENCE else ()
+            if inputs[name].shape != before + counted + after:
                 return None
-        return (lead, sequences) if size_classes(lead, sequences) == self.counts else None
+        classes: Shape = size_class(rows), size_class(sequences)
+        if self.axes > 1:
+            classes += tuple(map(size_class, lead))
+        return (lead, rows, sequences) if classes == self.size_classes else None
 
     @cached_property
     def _first_by_rows(self) -> tuple[str, int]:
@@ -86,7 +92,7 @@ class Program(Plan):
         nodes = [node for node in self.nodes if node in nodes or node in helpers]
         writes = {name: self.slots[name] for node in nodes for name in node.writes}
         reads = {name: self.slots[name] for node in nodes for name in node.reads if name not in writes}
-        return Sweep(tuple(nodes), reads, writes)
+        return Sweep(tuple(nodes), reads, writes, sum(not node.module for node in nodes) > 1)
 
     def row_axes(self, name: str) -> int:
         """How many of an input's stored axes make the rows of its matrix."""
@@ -105,7 +111,15 @@ class Program(Plan):
 
     @cached_property
     def tables(self) -> tuple[str, ...]:
-        return tuple(name for name, slot in self.inputs.items() if slot.tensor.role in (Role.TABLE, Role.TILED))
+        return tuple(name for name, slot in self.whole.reads.items() if slot.tensor.role in (Role.TABLE, Role.TILED))
+
+    @cached_property
+    def may_be_one_hot(self) -> bool:
+        label = self.indices.get(self.operator.label)
+        if label is None or not label.tensor.bounds.below:
+            return False
+        classes = self[label.tensor.bounds.below]
+        return label.width == classes >= 2 or 3 <= label.width < classes
 
     @cached_property
     def has_rest(self) -> bool:

@@ -94,7 +94,7 @@ def cut(bound: Bound, sweep: Sweep, budget: int, sequences: range | None = None)
     each_row = max(each_row, budget // program.most_rows)
     most = max(budget // each_row, 1)
     if not program.by_sequence:
-        yield from (Block.of(range(start, min(start + most, job.rows))) for start in range(0, job.rows, most))
+        yield from (Block(range(start, min(start + most, job.rows))) for start in range(0, job.rows, most))
         return
 
     def cost(offsets: Array, stop: int) -> int:
@@ -109,7 +109,7 @@ def cut(bound: Bound, sweep: Sweep, budget: int, sequences: range | None = None)
             stop = max(bisect_right(range(len(offsets)), limit, at, key=partial(cost, offsets)) - 1, at + 1)
             end = min(int(offsets[stop]), row + most)
             unfinished = bool(end < offsets[stop])
-            block = Block.of(range(row, end), range(first + at, first + stop), offsets[at : stop + 1])
+            block = Block(range(row, end), range(first + at, first + stop), offsets[at : stop + 1])
             block.continued = bool(row > offsets[at])
             block.unfinished = unfinished
             yield block

@@ -1,6 +1,6 @@
 """The shapes of a job's results, and the writing of those that no block holds."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 
 import numpy as np
 
@@ -25,16 +25,15 @@ def held_layout(job: Job, name: str) -> Layout:
     return Layout((job.rows_held(name.removesuffix(GRAD)), *slot.shape[1:]), slot.dtype)
 
 
-def layouts(program: Program, job: Job, lod: Sequence[Sequences]) -> dict[str, Layout]:
-    """Everything that is written, by the names that it is stored under."""
+def layouts(program: Program, job: Job, lod: Sequence[Sequences], but: Container[str] = ()) -> dict[str, Layout]:
+    """Everything that is written, by the names that it is stored under. Of `but`, only the LoD is."""
     results: dict[str, Result] = {}
     for name, slot in program.outputs.items():
         if name in program.sparse:
             results[name] = RowSparse(held_layout(job, name))
-        else:
-            levels = lod[slot.tensor.lod] if slot.tensor.lod else []
+        elif (levels := lod[slot.tensor.lod] if slot.tensor.lod else []) or name not in but:
             results[name] = Ragged(layout(job, slot), [level.sequences for level in levels])
-    return spelt_out(results)
+    return {name: each for name, each in spelt_out(results).items() if name not in but}
 
 
 def layouts_of(bound: Bound) -> dict[str, Layout]:
@@ -43,12 +42,13 @@ def layouts_of(bound: Bound) -> dict[str, Layout]:
 
 def write_rest(program: Program, job: Job, lod: Sequence[Sequences], finished: Mapping[str, Slabs], sink: Sink) -> None:
     for name, slot in program.outputs.items():
-        if slot.tensor.lod:
+        if slot.tensor.lod and lod:
             sink.write_levels(name, lod[slot.tensor.lod])
+    for name, slabs in finished.items() if sink.layouts else ():
         rows = job.table_rows.get(name.removesuffix(GRAD))
         if name in program.sparse and rows is not None:
-            sink.write_row_numbers(name, rows, slot.shape[0])
-        for first, values in finished.get(name, ()) if name in sink.layouts else ():
+            sink.write_row_numbers(name, rows, program.outputs[name].shape[0])
+        for first, values in slabs:
             if rows is None or name in program.sparse:
                 sink.write(name, first, values if sink.on_device else np.asarray(values))
             else:

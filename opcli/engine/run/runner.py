@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 
 from opcli.engine.plan.program import ROW, SEQUENCE, Sweep
 from opcli.errors import InputError, Option
+from opcli.host import memory
 from opcli.kernels.launch import Launcher
 from opcli.ops.declare import Operator
 from opcli.ops.job import Block, Job, Pass
@@ -29,10 +30,11 @@ class Runner:
         self._sweep = sweep
         self._launcher = launcher
         self._tables = tables
-        self._passes = [
-            _pass_class(job.plan.operator, launcher.module, node.module, node.name)(job, launcher)
-            for node in sweep.nodes
-        ]
+        self._passes = []
+        for node in sweep.nodes:
+            self._passes.append(
+                (node, _pass_class(job.plan.operator, launcher.module, node.module, node.name)(job, launcher))
+            )
 
     def run(self, block: Block) -> None:
         """Compute a block. The results that it brings no room for are allocated, and left in it."""
@@ -40,20 +42,24 @@ class Runner:
         for name, slot in self._sweep.writes.items():
             role = slot.tensor.role
             if (role is ROW or role is SEQUENCE) and name not in block:
-                shape = len(block.rows if role is ROW else block.sequences), slot.width
-                block[name] = (self._launcher.zeros if slot.picks else self._launcher.empty)(shape, slot.dtype)
-        for node, kernels in zip(self._sweep.nodes, self._passes, strict=True):
+                count = len(block.rows if role is ROW else block.sequences)
+                if (size := count * slot.width * slot.dtype.itemsize) > memory.SMALL and self._launcher.module == "cpu":
+                    memory.require(size, f"the result {name}")
+                block[name] = (self._launcher.zeros if slot.picks else self._launcher.empty)(
+                    (count, slot.width), slot.dtype
+                )
+        for node, kernels in self._passes:
             if not block.rows and not (block.sequences and kernels.takes_empty_sequences):
                 continue
-            if node.module or len(self._sweep.nodes) == 1:
-                kernels(block)
-            else:  # an operator's passes go by which tensors are there
+            if self._sweep.is_shared and not node.module:
                 kernels(block.holding({name: block[name] for name in node.reads + node.writes if name in block}))
+            else:
+                kernels(block)
 
     def finish(self) -> dict[str, Slabs]:
         """The results that no block holds. Those of the role TABLE or TILED add up over the parts of a job."""
         finished: dict[str, Slabs] = {}
-        for kernels in self._passes:
+        for _, kernels in self._passes:
             finished |= {name: [(0, values)] for name, values in kernels.finish().items() if name in self._sweep.writes}
         for name, slot in self._sweep.writes.items():
             if slot.tensor.role is Role.TILED:

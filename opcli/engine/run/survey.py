@@ -14,17 +14,13 @@ from opcli.ops.tensors import GRAD
 MASK_RATIO = 32  # a table this many times the size of the indices is still quicker to tick off than they are to sort
 
 
-def looks_at_labels(program: Program) -> bool:
-    return bool(program.derived) or indices.may_be_one_hot(program, program.indices.get(program.operator.label))
-
-
 def with_labels(program: Program, job: Job, blocks: IndexBlocks) -> Job:
     """The job with its derived attributes. One-hot labels are refused."""
-    if indices.may_be_one_hot(program, program.indices.get(program.operator.label)):
+    if program.may_be_one_hot:
         indices.refuse_one_hot(job, blocks)
-    for attribute in program.operator.attributes:
-        if attribute.name in program.derived and attribute.derive and job.attrs[attribute.name] is None:
-            job = job._replace(attrs={**job.attrs, attribute.name: attribute.derive(indices.first_labels(job, blocks))})
+    for name, derive in program.derived.items():
+        if job.attrs[name] is None:
+            job = job._replace(attrs={**job.attrs, name: derive(indices.first_labels(job, blocks))})
     return job
 
 

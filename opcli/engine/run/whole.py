@@ -1,6 +1,7 @@
 """A job on arrays, as one block."""
 
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,46 +19,48 @@ from opcli.storage.arrays import ArraySink
 from opcli.storage.offsets import Held
 
 
+def _indices(program: Program, job: Job, block: Block) -> Iterator[Block]:
+    yield on_host(job, block.holding({name: block[name] for name in program.indices}))
+
+
 def run_whole(
-    program: Program, job: Job, arrays: Mapping[str, Any], lod: list[Any], launcher: Launcher, reads_labels: bool
+    program: Program, job: Job, arrays: Mapping[str, Any], lod: list[Any], launcher: Launcher
 ) -> dict[str, Any]:
     """`lod` has the offsets of each level, as int64."""
-    rows = job.rows
-    given = Block.of(range(rows))
+    block = given = Block(range(job.rows))
     if program.by_sequence:
         given.sequences = range(job.sequences)
         given.offsets = lod[-1] if lod else np.arange(job.sequences + 1) * job.lead[-1]
     for name, slot in program.whole.reads.items():
         role = slot.tensor.role
-        count = rows if role is ROW else job.sequences if role is SEQUENCE else slot.shape[0]
+        count = job.rows if role is ROW else job.sequences if role is SEQUENCE else slot.shape[0]
         given[name] = as_matrix(job, slot, arrays[name], count)
-
-    def index_blocks() -> Iterator[Block]:
-        yield on_host(job, given.holding({name: given[name] for name in program.indices}))
-
-    if reads_labels:
-        job = survey.with_labels(program, job, index_blocks)
+    if program.derived or program.may_be_one_hot:
+        job = survey.with_labels(program, job, partial(_indices, program, job, given))
     if program.sparse:
-        job = survey.with_table_rows(program, job, index_blocks)
-    if launcher.module == "cpu":
-        block = given.holding(given)
-        if program.tables:
-            tables.require_room(program, job)
-    else:
-        block = given.holding({name: launcher.put(matrix) for name, matrix in given.items()})
+        job = survey.with_table_rows(program, job, partial(_indices, program, job, given))
+    if launcher.module != "cpu":
+        block = given.holding(dict(zip(given, map(launcher.put, given.values()), strict=True)))
         block.offsets = launcher.put(block.offsets)
-    held = {name: tables.hold(job, name, block[name], launcher) for name in program.tables if name in block}
+    elif program.grad:
+        tables.require_room(program, job)
+    held = {}
+    for name in program.tables:
+        held[name] = tables.hold(job, name, block[name], launcher)
     runner = Runner(job, program.whole, launcher, held)
+    found = {}
     try:
         runner.run(block)
-        found = {name: block[name].reshape(job.shape(slot)) for name, slot in program.outputs.items() if name in block}
+        for name, slot in program.outputs.items():
+            if name in block:
+                is_matrix = len(slot.shape) == 1 and program.axes == 1
+                found[name] = block[name] if is_matrix else block[name].reshape(job.shape(slot))
         if program.has_rest:
             levels = list(map(Held, lod))
-            layouts = results.layouts(program, job, levels)
-            sink = ArraySink({name: layout for name, layout in layouts.items() if name not in found}, launcher)
+            sink = ArraySink(results.layouts(program, job, levels, but=found), launcher)
             results.write_rest(program, job, levels, runner.finish(), sink)
             found |= sink.arrays()
         launcher.wait()
     except Fault as fault:
-        indices.refuse(job, index_blocks, block, fault.item)
+        indices.refuse(job, partial(_indices, program, job, given), block, fault.item)
     return found

@@ -29,7 +29,7 @@ __all__ = ["run"]
 
 
 def as_tensor(array: Any) -> torch.Tensor:
-    """Over the same memory."""
+    """A tensor over the same memory."""
     if not isinstance(array, np.ndarray):
         return torch.as_tensor(array, device=f"cuda:{array.card.driver.ordinal}")
     if array.dtype.kind == "V":
@@ -66,7 +66,7 @@ class _Call(NamedTuple):
 
 @cache
 def _gradient_name(operator: Operator, spelling: str) -> str:
-    """Of the input that is given under this name, if it has a gradient."""
+    """The name of the gradient of the input that is spelt so. It is empty if there is none."""
     standing = {stand_in: name for name, stand_in in operator.stand_ins.items()}
     meaning = meaning_of(standing.get(spelling, spelling), [tensor for tensor in operator.inputs if tensor.grad])
     return meaning.name + GRAD if meaning and not meaning.level else ""
@@ -94,7 +94,8 @@ class _Underivable(torch.autograd.Function):
 class _Bridge(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: _Call, names: list[str], written: list[str], *values: Any) -> tuple[torch.Tensor, ...]:
-        operator, tensors = call.operator, dict(zip(names, values, strict=True))
+        operator = call.operator
+        tensors = dict(zip(names, values, strict=True))
         results = call.run(tensors)
         written += results
         # Samples and row numbers are kept. What the gradient only checks is not.
@@ -106,9 +107,13 @@ class _Bridge(torch.autograd.Function):
         saved = {name: value for name, value in tensors.items() if isinstance(value, torch.Tensor)}
         ctx.save_for_backward(*saved.values())
         ctx.others = {name: np.array(value) for name, value in tensors.items() if name not in saved}
-        ctx.call, ctx.names, ctx.written, ctx.saved_names = call, names, written, list(saved)
+        ctx.call = call
+        ctx.names = names
+        ctx.written = written
+        ctx.saved_names = list(saved)
         levels = levels_in(results, operator.differentiated)
-        ctx.shape, ctx.offsets = results[operator.differentiated].shape, results[levels[-1]] if levels else None
+        ctx.shape = results[operator.differentiated].shape
+        ctx.offsets = results[levels[-1]] if levels else None
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(
             *(v for name, v in results.items() if name not in (operator.differentiated, SEQUENCE_LOSS.name))
@@ -117,8 +122,10 @@ class _Bridge(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *slopes: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
-        operator, incoming = ctx.call.operator, dict(zip(ctx.written, slopes, strict=True))
-        tensors, dy = dict(zip(ctx.saved_names, ctx.saved_tensors, strict=True)), incoming[operator.differentiated]
+        operator = ctx.call.operator
+        incoming = dict(zip(ctx.written, slopes, strict=True))
+        tensors = dict(zip(ctx.saved_names, ctx.saved_tensors, strict=True))
+        dy = incoming[operator.differentiated]
         if (sums := incoming.get(SEQUENCE_LOSS.name)) is not None:
             dy = _to_rows(sums, ctx.shape, ctx.offsets) + (0 if dy is None else dy)
         wanted = {
@@ -141,7 +148,8 @@ class _Bridge(torch.autograd.Function):
 
 
 def _shaped_like(tensor: torch.Tensor, results: Mapping[str, torch.Tensor], name: str) -> torch.Tensor:
-    values, rows = results[name].to(tensor.device, tensor.dtype), results.get(sparse_names(name)[0])
+    values = results[name].to(tensor.device, tensor.dtype)
+    rows = results.get(sparse_names(name)[0])
     if rows is None:
         return values.view(tensor.shape)
     values = values.view(len(rows), *tensor.shape[1:])

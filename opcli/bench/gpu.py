@@ -22,21 +22,24 @@ class GpuRig(Rig):
 
     def __init__(self) -> None:
         self.card = card = open_card()
-        self.name, self.driver, self.simulated = card.name, card.driver, not card.driver.is_real
+        self.name = card.name
+        self.driver = card.driver
+        self.simulated = not card.driver.is_real
         self.scale = 4 if card.driver.memory > 32 << 30 else 1  # a large card is idle on less
         with self.driver:
             self.gpu = stream_of(card, card.kernels)
             self._probe = [self.gpu.zeros((1 if self.simulated else PROBE,), np.uint8) for _ in range(2)]
 
     def _copy(self, size: int) -> float:
-        """Its seconds on the card."""
+        """Copy so many bytes, and return the seconds that it took on the card."""
         with self.driver:
             self.gpu.spans = []
             self.gpu.write(self._probe[0][:size], self._probe[1][:size])
             return self._spent()
 
     def _spent(self) -> float:
-        spans, self.gpu.spans = self.gpu.spans or [], None
+        spans = self.gpu.spans or []
+        self.gpu.spans = None
         self.gpu.wait()
         seconds = sum(self.driver.seconds(*span) for span in spans)
         self.card.events += [event for span in spans for event in span]

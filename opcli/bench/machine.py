@@ -67,7 +67,8 @@ def wall(call: Callable[[], object]) -> float:
 
 def cpu_bandwidth(threads: int) -> Bandwidth:
     vectors = min(PROBE, memory.available() // 4) // (8 * LANES) * 2
-    probe, cpu = buffers.zeros((1, vectors * LANES), np.float32), Threads(threads)
+    probe = buffers.zeros((1, vectors * LANES), np.float32)
+    cpu = Threads(threads)
 
     def rate(loop: Callable[..., None]) -> float:
         call = partial(cpu.run, loop, vectors, 4 * LANES, probe, np.empty((1, LANES), np.float32))

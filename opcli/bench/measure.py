@@ -113,7 +113,8 @@ class Contest:
     def _contenders(self, row: Row, subject: Subject, ours: Tensors) -> Iterator[tuple[str, peers.Way]]:
         """The ways that give our results, and are worth timing. A peer that has none has a problem."""
         for peer in self.against:
-            right, problem = [], ""
+            right = []
+            problem = ""
             for way in self._ways(peer, subject, row.direction == "grad", row.threads):
                 pairs = zip(ours.items(), map(way.to_array, way.call()), strict=True)
                 found = next(filter(None, (_difference(*own, theirs, row.dtype) for own, theirs in pairs)), "")
@@ -124,9 +125,13 @@ class Contest:
             yield from ((peer, way) for spent, way in right if spent <= HOPELESS * min(each for each, _ in right))
 
     def measure(self, subject: Subject, grad: bool, threads: int) -> Row:
-        rig, problem, operator = self.rig, subject.problem, subject.problem.operator
-        bound, tensors = problem.bound(grad), rig.place(problem.inputs(grad))
-        plan, settings = bound.job.plan, {name: value for name, value in problem.attrs.items() if value is not None}
+        rig = self.rig
+        problem = subject.problem
+        operator = subject.problem.operator
+        bound = problem.bound(grad)
+        tensors = rig.place(problem.inputs(grad))
+        plan = bound.job.plan
+        settings = {name: value for name, value in problem.attrs.items() if value is not None}
         dtype = plan.inputs[next((t.name for t in operator.inputs if t.grad), operator.inputs[0].name)].dtype.name
         row = Row(operator.name, subject.name, "grad" if grad else "forward", subject.sizes, dtype, threads, settings)
         compat = "paddle" if problem.compat else None
@@ -143,7 +148,8 @@ class Contest:
 
         with Clock() as clock:
             row.problem = verify.check(problem, grad, lambda changed: run(tensors | rig.place(changed)))
-            results, call = run(tensors), partial(run, tensors)
+            results = run(tensors)
+            call = partial(run, tensors)
         row.compile_seconds = clock.seconds["compile"]
         if row.problem:
             return row
@@ -158,8 +164,10 @@ class Contest:
         for (peer, way), timing in sorted(zip(ways, others, strict=True), key=lambda pair: -pair[1].seconds):
             row.peers[peer] = PeerRow(timing, timing.seconds / row.timing.seconds, way.name)
         if not rig.simulated:
-            row.bytes, spent = least_traffic(bound, rig.line), row.timing.seconds
-            row.rows_per_second, row.gb_per_second = bound.job.rows / spent, sum(row.bytes.values()) / spent / 1e9
+            row.bytes = least_traffic(bound, rig.line)
+            spent = row.timing.seconds
+            row.rows_per_second = bound.job.rows / spent
+            row.gb_per_second = sum(row.bytes.values()) / spent / 1e9
             row.kernel_seconds = rig.kernel_seconds(call)
             row.transfer_seconds = rig.transfer(problem.request(grad, self.device, threads), problem.inputs(grad))
         return row
@@ -167,7 +175,8 @@ class Contest:
 
 def least_traffic(bound: Bound, line: int) -> dict[str, int]:
     """As a run reports it, less the rows that do not count and the rows of a table that are not used."""
-    plan, indices = bound.program, partial(blocks.of_indices, bound)
+    plan = bound.program
+    indices = partial(blocks.of_indices, bound)
     written = traffic(bound._replace(job=survey.with_table_rows(plan, bound.job, indices)))["written"]
     job = survey.with_table_rows(plan, bound.job, indices, plan.inputs)
     live = job.rows

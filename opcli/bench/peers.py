@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opcli.checks.problem import Problem
+from opcli.devices.torch_internals import allow_repeated_backward
 from opcli.errors import InputError
 from opcli.host import Array
 from opcli.ops.tensors import Kind
@@ -63,20 +64,20 @@ def _differentiated(
 def with_torch(problem: Problem, grad: bool, threads: int, device: str, compiles: bool) -> Iterator[Way]:
     """Each way that the operator's folder knows. A 16-bit job is computed in 16 bits, which favours PyTorch."""
     import torch
-    import torch._functorch.config
 
     from opcli.torch import as_tensor
 
     torch.set_num_threads(threads)
-    torch._functorch.config.donated_buffer = False  # which would forbid a second backward pass
-    operator, make = problem.operator, getattr(problem.operator.module("bench"), "with_torch", None)
+    allow_repeated_backward()
+    operator = problem.operator
+    make = getattr(problem.operator.module("bench"), "with_torch", None)
     tensors = {
         name: as_tensor(value).to("cuda" if device == "gpu" else "cpu") for name, value in problem.tensors.items()
     }
     leaves = [tensors[t.name].requires_grad_(grad) for t in operator.inputs if t.grad and t.name in tensors]
     if not (peer := make and make(torch, tensors, problem.attrs)):
         return
-    forwards = [("eager", peer.forward), *[("eager", peer.other)] * bool(peer.other)]
+    forwards = [("eager", way) for way in (peer.forward, peer.other) if way]
     if compiles and peer.compiles:
         torch.compiler.reset()
         forwards.append(("compiled", torch.compile(peer.forward)))

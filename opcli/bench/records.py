@@ -65,14 +65,14 @@ def labels(rows: Sequence[Row]) -> list[str]:
     def label(row: Row) -> str:
         peers = [other for other in rows if (other.operator, other.workload) == (row.operator, row.workload)]
         swept = [f"{key}={size}" for key, size in row.sizes.items() if any(o.sizes[key] != size for o in peers)]
-        threads = [f"threads={row.threads}"] * any(other.threads != row.threads for other in peers)
-        return " ".join([row.workload, *swept, *threads, *["grad"] * (row.direction == "grad")])
+        threads = [f"threads={row.threads}"] if any(other.threads != row.threads for other in peers) else []
+        return " ".join([row.workload, *swept, *threads, *(["grad"] if row.direction == "grad" else [])])
 
     return list(map(label, rows))
 
 
 def summary(rows: Sequence[Row], peer: str) -> dict[str, Any]:
-    """Of the speed-ups over a peer. It is empty if there are none."""
+    """A summary of the speed-ups over a peer. It is empty if there are none."""
     named = zip(rows, labels(rows), strict=True)
     found = [
         (speedup, f"{row.operator}, {label}")
@@ -106,7 +106,8 @@ def chart(rows: Sequence[Row], title: str, kind: str) -> bytes:
     series = {name: [row.peers[name].speedup if name in row.peers else None for row in rows] for name in peers}
     series = series or {"": [row.gb_per_second for row in rows]}
     figure = Figure(figsize=(8, 1.3 + 0.2 * len(rows) * (0.4 + 0.6 * len(series))), layout="constrained")
-    axes, height = figure.subplots(), 0.8 / len(series)
+    axes = figure.subplots()
+    height = 0.8 / len(series)
     for number, (name, values) in enumerate(series.items()):
         drawn = {at - 0.4 + height * (number + 0.5): value for at, value in enumerate(values) if value}
         bars = axes.barh(list(drawn), list(drawn.values()), height, color=COLOURS[number], label=f"against {name}")

@@ -11,7 +11,9 @@ from opcli.ops.case import Tensors
 class Rig:
     """The CPU."""
 
-    name, module, simulated = "cpu", "cpu", False
+    name = "cpu"
+    module = "cpu"
+    simulated = False
     line = CACHE_LINE
     """The least bytes that memory moves."""
     scale = 1

@@ -27,8 +27,9 @@ class Subject(NamedTuple):
 
 
 def completed(problem: Problem) -> Problem:
-    """With every attribute's value, and a random gradient for the output."""
-    bound, operator = problem.bound(False), problem.operator
+    """The problem with every attribute's value, and a random gradient for the output."""
+    bound = problem.bound(False)
+    operator = problem.operator
     problem = replace(problem, attrs={a.name: bound.job.attrs[a.name] for a in operator.attributes if a.from_files})
     if not operator.differentiated:
         return problem

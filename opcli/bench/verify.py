@@ -50,16 +50,19 @@ def _part(array: Any, axes: int, span: range) -> Any:
 
 def check(problem: Problem, grad: bool, run: Callable[[Tensors], Tensors]) -> str:
     """What is wrong with `run`'s results, or nothing. It is given the tensors that differ from the problem's."""
-    operator, bound = problem.operator, problem.bound(grad)
+    operator = problem.operator
+    bound = problem.bound(grad)
     plan = bound.job.plan
     for rows in _ends(bound):
         spans = {Role.ROW: (plan.axes, rows), Role.SEQUENCE: (1, sequences_in(bound, rows)[0])}
         masked = {}
         if grad:
-            name, place = operator.incoming.name, spans[operator.incoming.role]
+            name = operator.incoming.name
+            place = spans[operator.incoming.role]
             masked[name] = np.zeros(problem.tensors[name].shape, plan.dtype)
             _part(masked[name], *place)[...] = _part(problem.tensors[name], *place)
-        actual, expected = run(masked), reference(excerpt(bound, rows), grad)
+        actual = run(masked)
+        expected = reference(excerpt(bound, rows), grad)
         for name, slot in plan.outputs.items():
             if slot.tensor.role in spans:
                 ours = np.asarray(_part(actual[name], *spans[slot.tensor.role]))

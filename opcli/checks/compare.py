@@ -88,7 +88,7 @@ def _own_lod(group: Container, name: str) -> list[Offsets]:
 
 
 def principal(group: Container) -> list[str]:
-    """Its tensors, without those that are parts of another."""
+    """A group's tensors, without those that are parts of another."""
     names, lods = walk.tensors(group), walk.lods(group)
     parts = {part for name in names for part in parts_of(group, name)}
     parts |= {
@@ -98,8 +98,9 @@ def principal(group: Container) -> list[str]:
 
 
 def _tolerances_for(group: Container) -> Container | None:
-    """In a case's file, /tolerance/... for /expected/..."""
-    root, group = group, group.parent if isinstance(group, Selected) and group.parent else group
+    """The group below /tolerance that belongs to a group below /expected of a case's file."""
+    root = group
+    group = group.parent if isinstance(group, Selected) and group.parent else group
     while root.parent:
         root = root.parent
     top, _, below = group.label.removeprefix(f"{root.label}:/").partition("/")

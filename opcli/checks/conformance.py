@@ -62,7 +62,7 @@ class Conformance(NamedTuple):
     operator: Operator
     case: Case
     dtype: str
-    """Or "" for an operator on integers."""
+    """The float type. It is empty for an operator on integers."""
     compat: bool = False
 
     @property
@@ -74,7 +74,7 @@ class Conformance(NamedTuple):
         return self.case.extension or self.dtype in HALF_TYPES
 
     def problem(self) -> Problem:
-        """With a seeded gradient for the output, if the operator takes one."""
+        """The case in its type, with a seeded gradient for the output if the operator takes one."""
         problem = Problem(self.operator, self.case.tensors, self.case.attrs, self.compat).as_type(
             self.dtype or "float64"
         )
@@ -92,9 +92,10 @@ def in_types(operator: Operator, case: Case, dtypes: Sequence[str], compat: bool
 
 
 def suite(operator: Operator, compat: bool = False, dtypes: Sequence[str] = ()) -> Iterator[Conformance]:
-    """In `dtypes`; or else in float32 and float64, and the first cases in 16 bits too."""
+    """The cases in `dtypes`; or else in float32 and float64, and the first cases in 16 bits too."""
     for number, case in enumerate(cases_of(operator, compat)):
-        yield from in_types(operator, case, dtypes or PLAIN_TYPES + HALF_TYPES * (number < HALF_CASES), compat)
+        default = PLAIN_TYPES + HALF_TYPES if number < HALF_CASES else PLAIN_TYPES
+        yield from in_types(operator, case, dtypes or default, compat)
 
 
 def answers(problem: Problem, grads: Sequence[bool]) -> Tensors:
@@ -150,6 +151,7 @@ def export(
         + (", with Paddle's faults reproduced (--compat paddle)." if compat else ".")
     )
     for path, each in planned.items():
-        problem, more = each.problem(), {"source": source, "opcli_extension": int(each.is_extension)}
+        problem = each.problem()
+        more = {"source": source, "opcli_extension": int(each.is_extension)}
         write_case(path, each.name, problem, problem.tensors | answers(problem, directions(each.operator)), more)
     return {op.name: [path for path, each in planned.items() if each.operator is op] for op in operators}

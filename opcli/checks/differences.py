@@ -72,10 +72,15 @@ class Check:
     """`tensors` are float64, with one leading axis and at most one level of LoD. A step changes them for a while."""
 
     def __init__(self, operator: Operator, tensors: Tensors, evaluate: Evaluate, settings: Settings) -> None:
-        self.operator, self.tensors, self.evaluate, self.settings = operator, tensors, evaluate, settings
-        self.rng, self.forward = np.random.default_rng(settings.seed), partial(evaluate, tensors, False)
+        self.operator = operator
+        self.tensors = tensors
+        self.evaluate = evaluate
+        self.settings = settings
+        self.rng = np.random.default_rng(settings.seed)
+        self.forward = partial(evaluate, tensors, False)
         output = self.forward()[operator.differentiated]
-        self.shape, self.base = output.shape, output.reshape(len(output), math.prod(output.shape[1:]))
+        self.shape = output.shape
+        self.base = output.reshape(len(output), math.prod(output.shape[1:]))
         self.all_finite = all(np.isfinite(value).all() for value in tensors.values())
         self.usable = np.isfinite(self.base) & ~is_stand_in(self.base, self.base.dtype)
         self.random = self.rng.normal(size=self.base.shape)
@@ -83,7 +88,8 @@ class Check:
 
     def _watch(self, outputs: Array) -> None:
         """Check the gradient of a random weighted sum of these entries of the output."""
-        self.live, self.weights = outputs, np.where(outputs, self.random, 0)
+        self.live = outputs
+        self.weights = np.where(outputs, self.random, 0)
         self.levels = np.where(outputs, np.abs(self.weights * self.base), 0)
         incoming = {self.operator.incoming.name: self.weights.reshape(self.shape)}
         self.gradients = self.evaluate(self.tensors | incoming, True)
@@ -107,7 +113,8 @@ class Check:
 
     def _moves(self, values: Array, at: Array, steps: Array, rows: Array | slice) -> tuple[Array, Array]:
         """How far these rows of the output rise with the steps, and fall without them, times their weights."""
-        before, moves = values[at], []
+        before = values[at]
+        moves = []
         for sign in (1, -1):
             values[at] = before + sign * steps
             try:
@@ -121,7 +128,8 @@ class Check:
     @staticmethod
     def _slopes(up: Array, down: Array, levels: Array, steps: Array | float) -> Slopes:
         rounded = (levels * ((up != 0) | (down != 0))).sum(1) + levels.max(1, initial=0)
-        central, size = (up + down).sum(1) / (2 * steps), (np.abs(up) + np.abs(down)).sum(1) / (2 * steps)
+        central = (up + down).sum(1) / (2 * steps)
+        size = (np.abs(up) + np.abs(down)).sum(1) / (2 * steps)
         return Slopes(central, np.abs(up - down).sum(1) / steps, size, ROUNDING * rounded / steps)
 
     def _judge(
@@ -141,7 +149,8 @@ class Check:
         if len(excess) and (excess.max() > result.error or (excess.max() == 0 and result.position is None)):
             worst = int(excess.argmax())
             result.error, result.position = float(excess[worst]), places(worst)  # type: ignore[assignment]
-            result.kernel, result.numeric = float(kernel[worst]), float(slopes.central[worst])
+            result.kernel = float(kernel[worst])
+            result.numeric = float(slopes.central[worst])
         return unclear
 
     def _sample(self, gradient: Array, count: int) -> Array:
@@ -176,9 +185,12 @@ class Check:
 
     def _entries(self, result: Result, tensor: Tensor, at: Array, floor: float, scale: float) -> Array:
         """Step each entry of `at`. Returns those that could not be judged."""
-        shape, values = self.tensors[tensor.name].shape, self.tensors[tensor.name].reshape(-1)
-        units, steps = self._units(tensor, at), self._steps(tensor, values[at], floor)
-        turns, measured = self._turns(units), np.empty((4, len(at)))
+        shape = self.tensors[tensor.name].shape
+        values = self.tensors[tensor.name].reshape(-1)
+        units = self._units(tensor, at)
+        steps = self._steps(tensor, values[at], floor)
+        turns = self._turns(units)
+        measured = np.empty((4, len(at)))
         for turn in range(turns.max(initial=-1) + 1):
             now = np.flatnonzero(turns == turn)
             rows = units[now] if tensor.role is Role.ROW else slice(None)
@@ -195,7 +207,8 @@ class Check:
 
     def _direction(self, result: Result, tensor: Tensor, gradient: Array) -> None:
         """Step many entries at once, which shows a gradient that is missing where the sample did not look."""
-        eps, whole = self.settings.eps, gradient.size <= WIDEST_DIRECTION
+        eps = self.settings.eps
+        whole = gradient.size <= WIDEST_DIRECTION
         at = np.arange(gradient.size) if whole else np.sort(self._sample(gradient, WIDEST_DIRECTION))
         at = at if self.all_finite else at[np.isfinite(gradient[at])]
         with self._around_kinks(tensor, at) as (steps, up, down):
@@ -230,7 +243,8 @@ class Check:
         if values.size > SMALL or turns.max() >= passes:
             at = self._sample(gradient, min(SMALL, values.size // 2) if tensor.role is Role.ROW else min(passes, 512))
             at = at[self._turns(self._units(tensor, at)) < min(passes, 512)]
-        sampled, scale = len(at) < values.size, float(np.abs(gradient[np.isfinite(gradient)]).max(initial=0))
+        sampled = len(at) < values.size
+        scale = float(np.abs(gradient[np.isfinite(gradient)]).max(initial=0))
         # A step in proportion to a tiny value drowns in rounding; a larger one may cross a kink. Try both.
         for floor in (1.0,) if tensor.numerics.positive else (1.0, min(self._typical(values.reshape(-1)), 1.0) / 100):
             at = self._entries(result, tensor, at, floor, scale)

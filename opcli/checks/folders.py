@@ -24,7 +24,8 @@ def _twin(folder: Path, relative: Path, inside: str) -> Path | None:
     """The file of the same name; else in another format, or under the name that `opcli run` gives its result."""
     if (folder / relative).is_file():
         return folder / relative
-    results = [f".{op.name}{'-grad' * inside.rstrip('/').endswith('grad')}" for op in ops.operators()]
+    direction = "-grad" if inside.rstrip("/").endswith("grad") else ""
+    results = [f".{op.name}{direction}" for op in ops.operators()]
     names = [stem(relative) + middle + suffix for middle in ("", *results) for suffix in ("", *SUFFIXES)]
     found = [path for name in names if (path := folder / relative.with_name(name)).is_file()]
     if len(found) > 1:
@@ -48,7 +49,9 @@ def _why_not(files: Files, path: Path, inside: str) -> str:
 
 
 def _folders(actual: Location, expected: Location, given: Tolerance) -> Comparisons:
-    found, used, twins = Comparisons(), set(), set()
+    found = Comparisons()
+    used = set()
+    twins = set()
     for path in files_below(expected.path):
         relative = path.relative_to(expected.path)
         with Files() as files:

@@ -44,7 +44,8 @@ class Outcome:
 
 
 def _check(request: Request, bound: Bound, rows: range, settings: Settings) -> list[Result]:
-    problem, job = excerpt(bound, rows, flat=True), bound.job
+    problem = excerpt(bound, rows, flat=True)
+    job = bound.job
 
     def evaluate(tensors: Tensors, grad: bool) -> Tensors:
         return replace(problem, tensors=tensors).run(grad, request.device, request.threads)
@@ -66,7 +67,7 @@ def check_cases(request: Request, settings: Settings) -> Iterator[Outcome]:
 
 
 def _rows_to_check(bound: Bound, seed: int) -> range:
-    """From a row that counts, if the first that is drawn lies in padding."""
+    """A seeded range of rows. If its first row is padding, it starts at one that counts."""
     job = bound.job
     width = sum(slot.width for slot in job.plan.inputs.values() if slot.tensor.role is Role.ROW)
     count = min(max(MOST_ENTRIES // max(width, 1), 2), job.rows)
@@ -85,7 +86,8 @@ def _rows_to_check(bound: Bound, seed: int) -> range:
 def _judge_port(
     request: Request, location: Location | None, files: Files, port: str, given: Tolerance
 ) -> list[Verdict]:
-    theirs, prepared = files.container(files.parse(port)), prepare_file(request, location, files)
+    theirs = files.container(files.parse(port))
+    prepared = prepare_file(request, location, files)
     names = list(prepared.bound.job.plan.outputs)
     if not answering(theirs, names) and not (theirs.single and len(names) == 1):
         raise InputError(f"{theirs.label} holds none of {', '.join(names)}. There is: {listing(theirs.names())}")

@@ -32,7 +32,7 @@ class TensorInfo:
     note: str = ""
     damaged: bool = False
     refused: bool = False
-    """It should be a tensor, and cannot be read."""
+    """Whether the member should be a tensor and cannot be read."""
 
 
 @dataclass
@@ -57,7 +57,7 @@ class Finding:
     position: list[int]
     value: Any
     sequence: list[int]
-    """At each LoD level, from the outermost."""
+    """The sequence that holds it at each LoD level, from the outermost."""
 
 
 def _groups_in(container: Container) -> Iterator[Container]:
@@ -96,7 +96,9 @@ def _describe(lods: walk.Lods, name: str) -> TensorInfo:
     info = TensorInfo(name)
     try:
         source = _open(lods.group, name)
-        info.shape, info.dtype, info.storage = source.shape, source.dtype.name, source.storage
+        info.shape = source.shape
+        info.dtype = source.dtype.name
+        info.storage = source.storage
         info.statistics = statistics(source)
         info.lod = [lengths(level_name(name, at), level) for at, level in enumerate(lods.of(name))]
         if source.sparse:
@@ -109,7 +111,7 @@ def _describe(lods: walk.Lods, name: str) -> TensorInfo:
 
 
 def _is_plausible(tensor: Tensor, info: TensorInfo, job: Job | None) -> bool:
-    """By its extremes."""
+    """Whether a tensor's extremes suit its declaration."""
     values = info.statistics
     if not values or values.min is None:
         return True
@@ -126,7 +128,9 @@ def _is_plausible(tensor: Tensor, info: TensorInfo, job: Job | None) -> bool:
 
 
 def _fit(request: Request, group: Container, files: Files, found: dict[str, TensorInfo]) -> Fit | None:
-    operator, flags, job = request.operator, list[str](), None
+    operator = request.operator
+    flags = list[str]()
+    job = None
     try:
         binding = Binding(request, group, files)
         try:
@@ -138,7 +142,8 @@ def _fit(request: Request, group: Container, files: Files, found: dict[str, Tens
     except InputError:
         return None
     for tensor in operator.inputs:
-        member, slot = binding.members.get(tensor.name), job and job.plan.inputs.get(tensor.name)
+        member = binding.members.get(tensor.name)
+        slot = job and job.plan.inputs.get(tensor.name)
         if (
             member
             and member.name in found
@@ -147,7 +152,7 @@ def _fit(request: Request, group: Container, files: Files, found: dict[str, Tens
         ):
             return None
     place = f"./{group.label}" if group.label.startswith("-") else group.label
-    words = ["opcli run", operator.name, shlex.quote(place), *["--grad"] * request.grad, *flags]
+    words = ["opcli run", operator.name, shlex.quote(place), *(["--grad"] if request.grad else []), *flags]
     return Fit(operator.name, request.grad, " ".join(words))
 
 
@@ -161,7 +166,7 @@ def _fits(group: Container, files: Files, found: dict[str, TensorInfo]) -> list[
         }:
             fits += [
                 _fit(Request(operator.name, grad), group, files, found)
-                for grad in (False, True)[: 1 + bool(operator.differentiated)]
+                for grad in ((False, True) if operator.differentiated else (False,))
             ]
     return [fit for fit in fits if fit]
 
@@ -180,10 +185,8 @@ def describe(group: Container, files: Files) -> GroupInfo:
 
 def check_finite(text: str, files: Files) -> tuple[Finding | None, int]:
     """The first bad value, and the number of tensors that were looked at."""
-    count, masked = (
-        0,
-        {normal(tensor.name) for op in ops.operators() for tensor in op.outputs if tensor.numerics.masked},
-    )
+    count = 0
+    masked = {normal(tensor.name) for op in ops.operators() for tensor in op.outputs if tensor.numerics.masked}
     unreadable: list[InputError] = []
     for group in _every_group(text, files, unreadable):
         for name in walk.tensors(group):

@@ -33,7 +33,8 @@ class Magnitudes:
             step > 1 and np.count_nonzero((bins > 0) & (bins < LEAST_MASK)) < SAMPLE // 64
         ):  # the rest may be all there is
             values = widened(values)
-            bins, step = bins_of(values[values != 0]), 1
+            bins = bins_of(values[values != 0])
+            step = 1
         return bins, step
 
     def add(self, bins: Array, weight: int) -> None:
@@ -43,19 +44,20 @@ class Magnitudes:
         """A mask is one large value, repeated with little or no noise, where ordinary data spreads over many bins."""
         counts = self.counts
         for top in LEAST_MASK + np.argsort(-counts[LEAST_MASK:NOT_FINITE])[:16]:
-            cluster, around = slice(top - 1, top + 2), slice(top - AROUND, top + AROUND + 1)
+            cluster = slice(top - 1, top + 2)
+            around = slice(top - AROUND, top + AROUND + 1)
             if counts[cluster].sum() >= max(0.9 * counts[around].sum(), 2):
                 self.is_mask[cluster] = True
 
     def median(self) -> float:
-        """Or 0, if nothing is left."""
+        """The median magnitude, or 0 if there are only zeros and masks."""
         self._find_masks()
         self.is_mask[0] = self.is_mask[NOT_FINITE:] = True
         reached = np.where(self.is_mask, 0, self.counts).cumsum()
         return _middle(np.searchsorted(reached, reached[-1] / 2)).item() if reached[-1] else 0.0
 
     def row_medians(self, rows: Array) -> Array:
-        """Of each row of a matrix, or 0 if it has few entries that count. `median` is called first."""
+        """Each row's median magnitude, or 0 if it has few entries that count. Call `median` first."""
         bins = bins_of(rows)
         bins[self.is_mask[bins]] = NOT_FINITE
         bins.sort(1)

@@ -30,7 +30,8 @@ class Failed(Exception):
 
     def __init__(self, status: str, detail: str, stderr: str = "") -> None:
         super().__init__(detail)
-        self.status, self.stderr = status, stderr
+        self.status = status
+        self.stderr = stderr
 
 
 class Port:
@@ -38,7 +39,8 @@ class Port:
         for field in ("{input}", "{output}"):
             if not any(field in word for word in command):
                 raise InputError(f"the command needs {field}, as in: opcli verify OP -- ./port {{input}} {{output}}")
-        self.command, self.timeout = command, timeout
+        self.command = command
+        self.timeout = timeout
 
     def __enter__(self) -> "Port":
         self.folder = Path(tempfile.mkdtemp(prefix="opcli-"))
@@ -64,7 +66,8 @@ class Port:
 
     def run(self, source: Path, direction: str) -> Path:
         """The file that the port wrote for this input."""
-        output, words = source.with_name("output.h5"), list(self.command)
+        output = source.with_name("output.h5")
+        words = list(self.command)
         for field, value in (("{direction}", direction), ("{input}", source), ("{output}", output)):
             words = [word.replace(field, str(value)) for word in words]
         with open(source.with_name("stderr"), "w+b") as errors:

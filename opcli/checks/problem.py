@@ -64,7 +64,9 @@ def dense(results: Tensors, name: str) -> Array:
 
 def sequences_in(bound: Bound, rows: range) -> tuple[range, Array]:
     """The sequences that meet these rows, and their offsets within them."""
-    first, stop, inner = 0, 0, []
+    first = 0
+    stop = 0
+    inner = []
     for _, offsets in bound.cuts.windows():
         ends = offsets[1:]
         first += int(np.searchsorted(ends, rows.start, "right")) if rows.start else 0
@@ -76,7 +78,9 @@ def sequences_in(bound: Bound, rows: range) -> tuple[range, Array]:
 
 def excerpt(bound: Bound, rows: range, flat: bool = False) -> Problem:
     """Some rows of a job, with its tables. A padded batch keeps its axes unless `flat`, or a sequence is cut."""
-    job, plan, operator = bound.job, bound.job.plan, bound.job.plan.operator
+    job = bound.job
+    plan = bound.job.plan
+    operator = bound.job.plan.operator
     length = math.prod(job.lead[1:])
     is_whole = not flat and plan.axes > 1 and length > 0 and rows.start % length == rows.stop % length == 0
     lead = (len(rows) // length, *job.lead[1:]) if is_whole else (len(rows),)
@@ -86,7 +90,8 @@ def excerpt(bound: Bound, rows: range, flat: bool = False) -> Problem:
     for name, slot in plan.inputs.items():
         if any(name == stored.name for stored in operator.stored):
             continue
-        source, role = bound.sources[name], slot.tensor.role
+        source = bound.sources[name]
+        role = slot.tensor.role
         span = rows if role is Role.ROW else sequences if role is Role.SEQUENCE else range(source.rows)
         memory.require(4 * 8 * len(span) * slot.width, f"{source.label}, in float64 and with its gradient,")
         values = blocks.read_rows(bound, name, span)

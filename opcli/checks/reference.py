@@ -44,12 +44,14 @@ def _lead(operator: Operator, t: Tensors, has_lod: bool) -> Shape:
 
 def exact(problem: Problem, grad: bool, dtype: str) -> Tensors:
     """The results in float64, for a job whose own results would have `dtype`."""
-    operator, data = problem.operator, problem.operator.inputs[0].name
+    operator = problem.operator
+    data = problem.operator.inputs[0].name
     t = dict(problem.as_type("float64").inputs(grad))
     attrs = {attribute.name: attribute.default for attribute in operator.attributes} | problem.attrs | {"dtype": dtype}
     levels = [t.pop(name) for name in levels_in(t, data)]
     lead = _lead(operator, t, bool(levels))
-    count, by_rows = math.prod(lead), [x for x in operator.reads(grad) if x.role is Role.ROW and x.name in t]
+    count = math.prod(lead)
+    by_rows = [x for x in operator.reads(grad) if x.role is Role.ROW and x.name in t]
     offsets = levels[-1] if levels else np.arange(math.prod(lead[:-1]) + 1) * lead[-1]
     for tensor in by_rows:
         tail = t[tensor.name].shape[len(lead) :]
@@ -75,7 +77,8 @@ def exact(problem: Problem, grad: bool, dtype: str) -> Tensors:
                 results[tensor.name] = np.append(rows, -1)[values].astype(values.dtype)
             results |= {level_name(tensor.name, at): level for at, level in enumerate(levels[tensor.lod or slice(0)])}
         if operator.loss and not grad and (levels or len(lead) == 2):
-            owners, batch = np.searchsorted(offsets, rows, "right") - 1, len(offsets) - 1
+            owners = np.searchsorted(offsets, rows, "right") - 1
+            batch = len(offsets) - 1
             sums = np.bincount(owners, results[operator.loss].reshape(-1)[rows], batch).astype("f8")
             results |= {
                 SEQUENCE_LOSS.name: sums[:, None],

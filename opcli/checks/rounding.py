@@ -96,7 +96,9 @@ class Envelope(Linear):
 
     def entries(self, first: int, count: int, access: Access) -> Array:
         plain, spread, unsaturated = self._parts(first, count)
-        return self._rounding.tolerance(plain, spread, unsaturated + self._declared.numerics.is_log)
+        return self._rounding.tolerance(
+            plain, spread, unsaturated + 1 if self._declared.numerics.is_log else unsaturated
+        )
 
 
 class Rounding:
@@ -104,7 +106,8 @@ class Rounding:
         plan = job.plan
         floats = {name: slot for name, slot in plan.inputs.items() if slot.tensor.kind is Kind.FLOAT}
         forward = [slot for name, slot in floats.items() if any(name == each.name for each in plan.operator.inputs)]
-        self.computed, self.step = plan.dtype, 2.0 ** (-24 if plan.dtype.itemsize == 4 else -44)
+        self.computed = plan.dtype
+        self.step = 2.0 ** (-24 if plan.dtype.itemsize == 4 else -44)
         self.stored: DType = min((slot.dtype for slot in forward), key=lambda dtype: dtype.itemsize, default=plan.dtype)
         self.saturating = [slot.tensor.name for slot in forward if not slot.tensor.numerics.positive]
         # A serial sum of n terms is off by about √n roundings of the whole.
@@ -116,7 +119,8 @@ class Rounding:
         yield from (("zeroed", partial(_zeroed, name)) for name in self.saturating)
 
     def tolerance(self, plain: Array, spread: Array, unsaturated: Array) -> Array:
-        size, terms = np.nan_to_num(np.abs(plain), posinf=0), spread * (math.sqrt(3 / TRIALS) / self.step)
+        size = np.nan_to_num(np.abs(plain), posinf=0)
+        terms = spread * (math.sqrt(3 / TRIALS) / self.step)
         allowed = RTOLS[self.computed.itemsize] * (size + self.growth * terms + unsaturated)
         if self.stored.itemsize == 2:  # the result is rounded to 16 bits once, and its subnormals are far apart
             return allowed + RTOLS[2] * size + (2.0**-24 if self.stored == np.float16 else np.finfo("f4").tiny)
@@ -128,8 +132,9 @@ def _declared(operator: Operator, grad: bool, name: str) -> Tensor:
 
 
 def tolerances(problem: Problem, grad: bool) -> Tensors:
-    """For each float result, from the operator's reference."""
-    rounding, envelopes = Rounding(problem.bound(grad).job), dict[str, Envelope]()
+    """The tolerance of each entry of each float result, from the operator's reference."""
+    rounding = Rounding(problem.bound(grad).job)
+    envelopes = dict[str, Envelope]()
     floats = {name: value for name, value in problem.inputs(grad).items() if is_float(value.dtype)}
     for kind, change in rounding.trials():
         results = exact(
@@ -149,7 +154,8 @@ def tolerances(problem: Problem, grad: bool) -> Tensors:
 class _Noting(Sink):
     def __init__(self, written: Mapping[str, Any], envelopes: Mapping[str, Envelope], kind: str) -> None:
         super().__init__(written)
-        self._envelopes, self._kind = envelopes, kind
+        self._envelopes = envelopes
+        self._kind = kind
 
     def write(self, name: str, start: int, rows: Array) -> None:
         if name in self._envelopes:
@@ -158,8 +164,11 @@ class _Noting(Sink):
 
 def streamed_tolerances(prepared: Prepared, folder: Path) -> Mapping[str, Source]:
     """As `tolerances`, for a job of any size, from the CPU's kernels."""
-    bound, job, envelopes = prepared.bound, prepared.bound.job, dict[str, Envelope]()
-    operator, rounding = job.plan.operator, Rounding(job)
+    bound = prepared.bound
+    job = prepared.bound.job
+    envelopes = dict[str, Envelope]()
+    operator = job.plan.operator
+    rounding = Rounding(job)
     attrs = {a.name: job.attrs[a.name] for a in operator.attributes if a.from_files}
     request = replace(bound.request, flags=attrs, bindings=(), supplements=(), ignore=(), device="cpu")
     checked = {tensor.name for tensor in operator.stored if tensor.kind is Kind.FLOAT}

@@ -20,9 +20,13 @@ def _narrowed(problem: Problem, grad: bool, width: int) -> Problem:
 
 
 def shrunk(problem: Problem, grad: bool, fails: Callable[[Problem], bool]) -> Problem:
-    problem, tries = replace(problem, tensors=problem.inputs(grad)), iter(range(MOST_TRIES))
-    bound, operator = problem.bound(grad), problem.operator
-    unit, start, stop = math.prod(bound.job.lead[1:]) or 1, 0, bound.job.lead[0]
+    problem = replace(problem, tensors=problem.inputs(grad))
+    tries = iter(range(MOST_TRIES))
+    bound = problem.bound(grad)
+    operator = problem.operator
+    unit = math.prod(bound.job.lead[1:]) or 1
+    start = 0
+    stop = bound.job.lead[0]
     step = (
         stop // 2
         if operator.inputs[0].role is Role.ROW and len(levels_in(problem.tensors, operator.inputs[0].name)) < 2
@@ -31,7 +35,9 @@ def shrunk(problem: Problem, grad: bool, fails: Callable[[Problem], bool]) -> Pr
     while step and next(tries, None) is not None:
         for first, last in ((start, stop - step), (start + step, stop)):
             if fails(smaller := excerpt(bound, range(first * unit, last * unit))):
-                problem, start, stop = smaller, first, last
+                problem = smaller
+                start = first
+                stop = last
                 break
         else:
             step //= 2
@@ -41,6 +47,7 @@ def shrunk(problem: Problem, grad: bool, fails: Callable[[Problem], bool]) -> Pr
     step = width // 2
     while step:
         if fails(smaller := _narrowed(problem, grad, width - step)):
-            problem, width = smaller, width - step
+            problem = smaller
+            width = width - step
         step //= 2
     return problem

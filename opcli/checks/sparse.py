@@ -16,7 +16,7 @@ from opcli.storage.spelling import sparse_names
 class Operand(NamedTuple):
     values: Source
     rows: Array | None = None
-    """Ascending, if it is row-sparse."""
+    """The ascending rows of a row-sparse tensor, or None."""
     height: int | None = None
 
 
@@ -25,7 +25,8 @@ class Spread(Source):
 
     def __init__(self, values: Source, rows: Array, height: int) -> None:
         super().__init__(values.label, (height, *values.shape[1:]), values.dtype)
-        self._values, self._rows = values, rows
+        self._values = values
+        self._rows = rows
 
     def read(self, start: int, stop: int, access: Access = PLAIN) -> Array:
         dense = np.zeros((stop - start, *self.shape[1:]), self.dtype)
@@ -53,10 +54,8 @@ def _added_up(values: Source, rows: Array) -> tuple[Source, Array]:
     """Paddle lets rows repeat. They add up in float64, and the sums are then rounded once."""
     rows, inverse = np.unique(rows, return_inverse=True)
     memory.require(16 * len(rows) * values.width, f"adding up the repeated rows of {values.label}")
-    sums, step = (
-        np.zeros((len(rows), *values.shape[1:]), "f8" if is_float(values.dtype) else "i8"),
-        1 + (1 << 20) // max(values.width, 1),
-    )
+    sums = np.zeros((len(rows), *values.shape[1:]), "f8" if is_float(values.dtype) else "i8")
+    step = 1 + (1 << 20) // max(values.width, 1)
     for start in range(0, values.rows, step):
         part = widened(values.read(start, min(start + step, values.rows)))
         np.add.at(sums, inverse[start : start + step], part.astype(sums.dtype))
@@ -69,9 +68,11 @@ def _added_up(values: Source, rows: Array) -> tuple[Source, Array]:
 def operand(container: Container, name: str) -> Operand:
     values = container.tensor(name)
     if values.sparse:
-        rows, heights = _integers(values.sparse.rows), [values.sparse.height]
+        rows = _integers(values.sparse.rows)
+        heights = [values.sparse.height]
     elif parts := [_integers(container.tensor(part)) for part in parts_of(container, name)]:
-        rows, heights = parts[0], parts[1].tolist() if parts[1:] else [None]
+        rows = parts[0]
+        heights = parts[1].tolist() if parts[1:] else [None]
     else:
         return Operand(values, None, values.rows)
     if len(rows) != values.rows or rows.min(initial=0) < 0 or len(heights) != 1:

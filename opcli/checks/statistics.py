@@ -37,18 +37,18 @@ class Lengths:
 
 
 def _summary(values: Array) -> tuple[Statistics, int]:
-    """With the number of finite values."""
+    """The statistics of some values, and how many of them are finite."""
     found = Statistics()
-    found.min, found.max = values.min(), values.max()
+    found.min = values.min()
+    found.max = values.max()
     if not (math.isfinite(found.min) and math.isfinite(found.max)):
-        found.nan, found.inf, values = (
-            int(np.isnan(values).sum()),
-            int(np.isinf(values).sum()),
-            values[np.isfinite(values)],
-        )
+        found.nan = int(np.isnan(values).sum())
+        found.inf = int(np.isinf(values).sum())
+        values = values[np.isfinite(values)]
         if len(values) == 0:
             return found, 0
-        found.min, found.max = values.min(), values.max()
+        found.min = values.min()
+        found.max = values.max()
     if max(-float(found.min), float(found.max)) > 1e30:  # their sum might overflow
         found.mean = float((values / np.float64(len(values))).sum())
     else:
@@ -63,7 +63,8 @@ def statistics(source: Source) -> Statistics:
     found = Statistics(nan=sum(part.nan for part, _ in parts), inf=sum(part.inf for part, _ in parts))
     if total := sum(count for _, count in parts):
         finite = [pair for pair in parts if pair[1]]
-        found.min, found.max = min(part.min for part, _ in finite), max(part.max for part, _ in finite)
+        found.min = min(part.min for part, _ in finite)
+        found.max = max(part.max for part, _ in finite)
         found.mean = math.fsum((part.mean or 0) * (count / total) for part, count in finite)
     return found
 
@@ -90,10 +91,12 @@ def first_bad(source: Source, masked: bool) -> tuple[list[int], Any] | None:
 
 
 def lengths(name: str, level: Offsets) -> Lengths:
-    found, counts = Lengths(name, level.sequences, 2**63 if level.sequences else 0), np.zeros(65, np.int64)
+    found = Lengths(name, level.sequences, 2**63 if level.sequences else 0)
+    counts = np.zeros(65, np.int64)
     for _, offsets in level.windows() if level.sequences else ():
         sizes: Array = np.diff(offsets)
-        found.shortest, found.longest = min(found.shortest, int(sizes.min())), max(found.longest, int(sizes.max()))
+        found.shortest = min(found.shortest, int(sizes.min()))
+        found.longest = max(found.longest, int(sizes.max()))
         found.mean = int(offsets[-1]) / level.sequences
         counts += np.bincount(np.frexp(sizes)[1], minlength=len(counts))
     used = np.flatnonzero(counts).tolist()

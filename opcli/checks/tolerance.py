@@ -107,7 +107,8 @@ def _measure(actual: Array, expected: Array, rtol: float, coarser: DType | None)
     error = _errors(actual, expected)
     if not (largest := error.max()):
         return [0, 0, 0, 0]
-    size, is_finite = np.abs(expected, dtype=error.dtype), largest < math.inf
+    size = np.abs(expected, dtype=error.dtype)
+    is_finite = largest < math.inf
     if not is_finite:
         error[error == math.inf] = 0
     work = error / size
@@ -116,7 +117,8 @@ def _measure(actual: Array, expected: Array, rtol: float, coarser: DType | None)
     needed = np.fmax.reduce(np.subtract(error, np.multiply(size, rtol, out=work), out=work)) if is_finite else math.inf
     ulp = 0.0
     if coarser is not None:
-        (digits, lowest), bits = FORMATS[coarser.name], size.view(f"i{size.itemsize}")
+        digits, lowest = FORMATS[coarser.name]
+        bits = size.view(f"i{size.itemsize}")
         bits &= np.array(math.inf, size.dtype).view(bits.dtype)  # leaves the power of two below each size
         ulp = float(
             np.fmax.reduce(np.divide(error, np.maximum(size, 2.0 ** (lowest - 1), out=size), out=work))
@@ -126,7 +128,8 @@ def _measure(actual: Array, expected: Array, rtol: float, coarser: DType | None)
 
 class _Comparison:
     def __init__(self, verdict: Verdict, actual: Source, expected: Source, tolerance: Tolerance) -> None:
-        self.verdict, self.sources = verdict, (actual, expected)
+        self.verdict = verdict
+        self.sources = (actual, expected)
         self.magnitudes: Magnitudes | None = None
         floats = [source.dtype for source in self.sources if is_float(source.dtype)]
         self.coarser = min(floats, key=lambda dtype: FORMATS[dtype.name]) if is_float(expected.dtype) else None
@@ -143,7 +146,8 @@ class _Comparison:
 
     def screen(self, windows: Windows) -> list[float]:
         """The atol that each window needs. The errors go into the verdict."""
-        verdict, needs = self.verdict, []
+        verdict = self.verdict
+        needs = []
         for number in range(len(windows)):
             arrays = _, expected = windows.read(number)
             found = windows.map(partial(_measure, rtol=verdict.rtol, coarser=self.coarser), arrays)
@@ -186,7 +190,8 @@ class _Comparison:
                 yield windows.first(number) + part.start, actual, expected, excess
 
     def look_closely(self, windows: Windows, wanted: list[int], row_number: Callable[[int], int]) -> None:
-        verdict, counts = self.verdict, np.zeros(len(BINS), np.int64)
+        verdict = self.verdict
+        counts = np.zeros(len(BINS), np.int64)
         for first, actual, expected, excess in self._excesses(windows, wanted):
             if self.each:
                 verdict.max_excess = max(verdict.max_excess or 0, float(excess.max()))
@@ -212,10 +217,8 @@ def compare_tensors(
     if actual.shape != expected.shape:
         verdict.problem = f"the shape is {list(actual.shape)}, and {list(expected.shape)} is expected"
         return verdict
-    comparison, flipped = (
-        _Comparison(verdict, actual, expected, tolerance),
-        (actual.transposed(), expected.transposed()),
-    )
+    comparison = _Comparison(verdict, actual, expected, tolerance)
+    flipped = (actual.transposed(), expected.transposed())
     windows = Windows(flipped[0], flipped[1]) if flipped[0] and flipped[1] else Windows(actual, expected)
     needs = comparison.screen(windows)
     if wanted := [number for number, needed in enumerate(needs) if needed > verdict.atol]:

@@ -15,8 +15,10 @@ MOST_CONDITIONS = 3
 
 
 def of(problem: Problem, grad: bool) -> dict[str, Any]:
-    bound, operator = problem.bound(grad), problem.operator
-    job, data = bound.job, problem.tensors[operator.inputs[0].name]
+    bound = problem.bound(grad)
+    operator = problem.operator
+    job = bound.job
+    data = problem.tensors[operator.inputs[0].name]
     floats = [value for value in problem.inputs(False).values() if is_float(value.dtype)]
     found: dict[str, Any] = {
         "the direction is {}": "grad" if grad else "forward",
@@ -47,7 +49,7 @@ def of(problem: Problem, grad: bool) -> dict[str, Any]:
 
 
 def _conditions(failed: Sequence[Traits], passed: Sequence[Traits]) -> Iterator[tuple[str, list[Traits]]]:
-    """Each that every failure meets, with the passes that meet it too."""
+    """Each condition that every failure meets, with the passes that meet it too."""
     for phrase, first in failed[0].items():
         values = [each.get(phrase) for each in failed]
         if type(first) is not int:
@@ -66,7 +68,8 @@ def _conditions(failed: Sequence[Traits], passed: Sequence[Traits]) -> Iterator[
 
 def in_common(failed: Sequence[Traits], passed: Sequence[Traits]) -> str:
     """As "only where a sequence has over 256 rows". It is empty if nothing sets the failures apart."""
-    chosen, left = list[str](), list(passed)
+    chosen = list[str]()
+    left = list(passed)
     while failed and left and len(chosen) < MOST_CONDITIONS:
         phrase, rest = min(_conditions(failed, left), key=lambda pair: len(pair[1]), default=("", left))
         if len(rest) > 0.7 * len(left):  # it would be chance

@@ -44,7 +44,7 @@ class Outcome:
     case: str
     direction: str
     status: str = "passed"
-    """Or `wrong`, `crashed`, `timed out` or `no output`."""
+    """`passed`, or else `wrong`, `crashed`, `timed out` or `no output`."""
     detail: str = ""
     stderr: str = ""
     tensors: list[Verdict] = field(default_factory=list)
@@ -58,7 +58,8 @@ class Outcome:
 
 def _filter(operator: Operator, only: Sequence[str]) -> Callable[[Case], bool]:
     """Several values of one attribute are alternatives."""
-    attributes, wanted = {normal(each.name): each for each in operator.attributes}, dict[str, list[Any]]()
+    attributes = {normal(each.name): each for each in operator.attributes}
+    wanted = dict[str, list[Any]]()
     for text in only:
         name, sign, value = text.partition("=")
         if not sign or not (attribute := attributes.get(normal(name.replace("-", "")))):
@@ -79,7 +80,8 @@ def _filter(operator: Operator, only: Sequence[str]) -> Callable[[Case], bool]:
 def select(operator: Operator, chosen: Selection) -> list[tuple[Conformance, bool]]:
     if True in chosen.grads and not operator.differentiated:
         raise InputError(f"{operator.name} has no gradient")
-    is_wanted, dtypes = _filter(operator, chosen.only), chosen.dtypes or (() if chosen.extensions else PLAIN_TYPES)
+    is_wanted = _filter(operator, chosen.only)
+    dtypes = chosen.dtypes or (() if chosen.extensions else PLAIN_TYPES)
     cases = [
         each
         for each in conformance.suite(operator, chosen.compat, dtypes)
@@ -92,7 +94,7 @@ def select(operator: Operator, chosen: Selection) -> list[tuple[Conformance, boo
     if not (runs := [(each, grad) for each in cases if is_wanted(each.case) for grad in chosen.grads]):
         raise InputError(
             f"no case of {operator.name} has {' and '.join(chosen.only)}"
-            + ". Try --extensions" * (not chosen.extensions)
+            + ("" if chosen.extensions else ". Try --extensions")
         )
     return runs
 
@@ -106,7 +108,8 @@ def _given(problem: Problem, grad: bool) -> Mapping[str, Any]:
 def _verdicts(problem: Problem, grad: bool, path: Path) -> Iterator[Verdict]:
     expected, allowed = Arrays(reference(problem, grad)), Arrays(tolerances(problem, grad))
     with Files() as files:
-        actual, names = files.file(path), principal(expected)
+        actual = files.file(path)
+        names = principal(expected)
         for name in names:
             each = allowed.tensor(name) if allowed.locate(name) else None
             yield from compare_with_lod(actual, expected, name, Tolerance(each=each), actual.single and len(names) == 1)
@@ -125,7 +128,8 @@ def judge(port: Port, name: str, problem: Problem, grad: bool) -> Outcome:
         except InputError as error:
             return replace(outcome, status="no output", detail=str(error).replace(str(path), "its output"))
     if wrong := [verdict for verdict in outcome.tensors if not verdict.passed]:
-        outcome.status, outcome.detail = "wrong", f"{wrong[0].name}: {wrong[0].explanation()}"
+        outcome.status = "wrong"
+        outcome.detail = f"{wrong[0].name}: {wrong[0].explanation()}"
     return outcome
 
 

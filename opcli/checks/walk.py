@@ -48,7 +48,8 @@ class Lods:
     """The LoD of each tensor of a group, however it is stored."""
 
     def __init__(self, group: Container) -> None:
-        self.group, self._members = group, dict[str, list[str]]()
+        self.group = group
+        self._members = dict[str, list[str]]()
         for name in group.tensors():
             if (owner := owner_of(name)) is not None:
                 self._members.setdefault(owner, []).append(name)

@@ -20,13 +20,14 @@ def pieces(count: int, row: int = 1) -> Iterator[slice]:
 
 
 class Windows:
-    """Each is whole rows of the last axis, or else a part of one such row."""
+    """The windows of tensors of one shape. Each is whole rows of the last axis, or else a part of one such row."""
 
     def __init__(self, *sources: Source) -> None:
         self.shape = shape = sources[0].shape
         axes = next(axes for axes in range(1, 65) if math.prod(shape[axes:]) <= WINDOW)
         self._sources = [source.merged(axes) for source in sources]
-        self._rows, self._width = self._sources[0].rows, self._sources[0].width
+        self._rows = self._sources[0].rows
+        self._width = self._sources[0].width
         self._step = WINDOW // max(self._width, 1)
         self.access = Access(threads.usable_cores()) if self._rows * self._width > PIECE else PLAIN
 
@@ -37,13 +38,15 @@ class Windows:
         return number * self._step * self._width
 
     def read(self, number: int) -> list[Array]:
-        """Flat, one for each source."""
-        start, stop = number * self._step, min((number + 1) * self._step, self._rows)
+        """One window of each source, as a flat array."""
+        start = number * self._step
+        stop = min((number + 1) * self._step, self._rows)
         return [source.read(start, stop, self.access).reshape(-1) for source in self._sources]
 
     def map(self, function: Callable[..., T], arrays: list[Array]) -> list[T]:
         """`function` of each piece of a window's arrays, in order. Threads share the pieces."""
-        parts, results = list(pieces(len(arrays[0]))), dict[int, T]()
+        parts = list(pieces(len(arrays[0])))
+        results = dict[int, T]()
 
         def work(number: int) -> None:
             with np.errstate(all="ignore"):

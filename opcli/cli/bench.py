@@ -10,7 +10,7 @@ import click
 
 from opcli import ops
 from opcli.cli import DIFFERS, complain, options
-from opcli.cli.console import bar, duration, print_json, progress_bar, say, show, strict, text
+from opcli.cli.console import bar, counted, duration, print_json, progress_bar, say, show, strict, text
 from opcli.errors import InputError
 
 if TYPE_CHECKING:
@@ -55,7 +55,9 @@ def _cells(row: "Row", against: tuple[str, ...], columns: set[str]) -> list[obje
             if peer.speedup
             else text("differs", "red")
         )
-    return cells + [text(row.baseline or "new", MARKS.get(row.baseline or "", "dim"))] * ("baseline" in columns)
+    if "baseline" in columns:
+        cells.append(text(row.baseline or "new", MARKS.get(row.baseline or "", "dim")))
+    return cells
 
 
 def _show(title: str, data: dict[str, Any], rows: list["Row"], against: tuple[str, ...], has_baseline: bool) -> None:
@@ -63,8 +65,8 @@ def _show(title: str, data: dict[str, Any], rows: list["Row"], against: tuple[st
 
     say(text(title, "bold"))
     for threads, limit in data["bandwidth"].items():
-        rates = f"reads {limit.read:.0f}, writes {limit.write:.0f} and " * (data["device"] == "cpu")
-        who = f"with {threads} thread{'s' * (threads > 1)}" if data["device"] == "cpu" else "of the card"
+        rates = f"reads {limit.read:.0f}, writes {limit.write:.0f} and " if data["device"] == "cpu" else ""
+        who = f"with {counted(threads, 'thread')}" if data["device"] == "cpu" else "of the card"
         say(f"memory {who} at best {rates}copies {limit.copy:.0f} GB/s")
     columns = {"baseline"} if has_baseline else set()
     columns |= {"gpu"} if any(row.transfer_seconds for row in rows) else set()
@@ -80,9 +82,9 @@ def _show(title: str, data: dict[str, Any], rows: list["Row"], against: tuple[st
         ">Rows/s",
         ">GB/s",
         "<Of bandwidth",
-        *[">Kernels", ">From host, ms"] * ("gpu" in columns),
+        *([">Kernels", ">From host, ms"] if "gpu" in columns else []),
     ]
-    show([*headers, *(f">{name}" for name in against), *["Baseline"] * has_baseline], lines)
+    show([*headers, *(f">{name}" for name in against), *(["Baseline"] if has_baseline else [])], lines)
     say()
     compiling = duration(sum(row.compile_seconds for row in rows))
     say(text(f"Medians, ± the interquartile range. Compiling or loading took {compiling} more.", "dim"))
@@ -150,7 +152,8 @@ def command(operator: str | None, source: str | None, against: tuple[str, ...], 
 
     if given["as_json"] and given["csv_to"] == "-":
         raise click.UsageError("--json and --csv cannot both be printed: give --csv a FILE")
-    rig, against = open_rig(given["device"]), tuple(dict.fromkeys(against))
+    rig = open_rig(given["device"])
+    against = tuple(dict.fromkeys(against))
     if rig.simulated and (against or given["baseline"]):
         raise InputError("the simulator's times say nothing about a GPU, so they are compared with nothing")
     for peer in against:
@@ -166,7 +169,8 @@ def command(operator: str | None, source: str | None, against: tuple[str, ...], 
     sweep = list(dict.fromkeys(given["sweep"] or [usable_cores()]))
     limits = {threads: rig.bandwidth(threads) for threads in sweep if not rig.simulated}
     rows: list[Row] = []
-    contest, probed = Contest(rig, given["device"], against, given["seconds"], not given["eager"]), time.monotonic()
+    contest = Contest(rig, given["device"], against, given["seconds"], not given["eager"])
+    probed = time.monotonic()
     with progress_bar("bench", len(names), not given["quiet"]) as progress:
         for subject in _subjects(names, source, given, rig):
             progress(names.index(subject.problem.operator.name))
@@ -180,7 +184,7 @@ def command(operator: str | None, source: str | None, against: tuple[str, ...], 
     if not rig.simulated:
         for row in rows:
             row.hold_against(limits[row.threads])
-    host = machine.describe([*against, *["numba-cuda"] * (given["device"] == "gpu")])
+    host = machine.describe([*against, "numba-cuda"] if given["device"] == "gpu" else list(against))
     data: dict[str, Any] = {
         "device": rig.name,
         "simulated": rig.simulated,
@@ -190,7 +194,8 @@ def command(operator: str | None, source: str | None, against: tuple[str, ...], 
     }
     data["against"] = {name: summary for name in against if (summary := records.summary(rows, name))}
     title = f"opcli on {host['cpu']}, {host['cores']} cores" if given["device"] == "cpu" else f"opcli on {rig.name}"
-    title += ": these are not a GPU's times" * rig.simulated
+    if rig.simulated:
+        title += ": these are not a GPU's times"
     if given["csv_to"] == "-":
         click.echo(records.as_csv(strict(data)), nl=False)
     elif given["as_json"]:

@@ -58,13 +58,18 @@ def _show_in_rich(headers: Sequence[str], rows: Sequence[Sequence[object]]) -> N
 
     made = Table(box=None, pad_edge=False, header_style="bold", show_header=any(headers))
     for header in headers:
-        side, fixed = header[:1], header.startswith((">", "<"))
+        side = header[:1]
+        fixed = header.startswith((">", "<"))
         made.add_column(
             _rich(header[fixed:]), justify="right" if side == ">" else "left", overflow="fold", no_wrap=fixed
         )
     for row in rows:
         made.add_row(*map(_rich, row))
     console().print(made)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def show(headers: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
@@ -74,9 +79,9 @@ def show(headers: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
     say()
     if sys.stdout.isatty() and len(rows) <= MOST_RICH_ROWS:
         return _show_in_rich(headers, rows)
-    lines = [[header.lstrip("<>") for header in headers]] * any(headers) + [
-        [text(cell).value for cell in row] for row in rows
-    ]
+    lines = [[text(cell).value for cell in row] for row in rows]
+    if any(headers):
+        lines.insert(0, [header.lstrip("<>") for header in headers])
     widths = [max(map(len, column)) for column in zip_longest(*lines, fillvalue="")]
     aligners = [str.rjust if header[:1] == ">" else str.ljust for header in headers]
     for line in lines:
@@ -135,7 +140,8 @@ def print_json(value: Any) -> None:
 @contextmanager
 def progress_bar(title: str, total: float, wanted: bool) -> Iterator[Callable[[float], None]]:
     """Yields a call that takes how much is done. The bar goes to stderr, on a terminal, once the run proves long."""
-    started, shown = time.monotonic(), list[Any]()
+    started = time.monotonic()
+    shown = list[Any]()
     with ExitStack() as stack:
 
         def update(done: float) -> None:

@@ -39,7 +39,7 @@ def _show(operator: Operator) -> None:
     for line in operator.formula.splitlines():
         say(text("  " + line, "cyan"))
     for title, tensors in options.sections(operator):
-        rows = [[t.name, options.shape_of(t), t.kind.value, "optional: " * t.optional + t.help] for t in tensors]
+        rows = [[t.name, options.shape_of(t), t.kind.value, options.help_of(t)] for t in tensors]
         show([title, "Shape", "Type", ""], rows)
     rows = [[a.flag, "" if a.default is None else options.default_of(a), a.help] for a in operator.attributes]
     show(["Attribute", "Default", ""], rows)

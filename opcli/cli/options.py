@@ -96,6 +96,11 @@ def shape_of(tensor: Tensor) -> str:
     return "[2]" if tensor.shape == "*" else f"[{', '.join(tensor.shape.split())}]"
 
 
+def help_of(tensor: Tensor) -> str:
+    prefix = "On request: " if tensor.on_request else "Optional: " if tensor.optional else ""
+    return prefix + tensor.help
+
+
 def default_of(attribute: Attribute) -> str:
     return str(attribute.default).lower() if isinstance(attribute.default, bool) else str(attribute.default)
 
@@ -150,7 +155,7 @@ class OperatorCommand(click.Command):
         formatter.write_text(f"{operator.name}: {operator.summary}")
         for title, tensors in sections(operator):
             with formatter.section(title):
-                formatter.write_dl([(f"{t.name} {shape_of(t)}", "Optional: " * t.optional + t.help) for t in tensors])
+                formatter.write_dl([(f"{t.name} {shape_of(t)}", help_of(t)) for t in tensors])
 
 
 def sections(operator: Operator) -> list[tuple[str, tuple[Tensor, ...]]]:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from opcli.cli.console import bar, duration, say, shape, show, strict, text
+from opcli.cli.console import Styled, bar, counted, duration, say, shape, show, strict, text
 from opcli.engine.batch.report import Report
 from opcli.host.memory import format_size
 
@@ -27,7 +27,8 @@ def _rate(gb_per_second: float) -> str:
 
 
 def _times(report: Report) -> list[list[object]]:
-    seconds, moved = report.seconds, report.bytes["read"] + report.bytes["written"]
+    seconds = report.seconds
+    moved = report.bytes["read"] + report.bytes["written"]
     rows: list[list[object]] = []
     for phase, spent in seconds.items():
         # Reads and writes overlap the kernels, so the waits for them say nothing of their speed.
@@ -37,20 +38,24 @@ def _times(report: Report) -> list[list[object]]:
     return rows
 
 
+def _title(report: Report) -> Styled:
+    return text(f"{report.operator} gradient" if report.grad else report.operator, "bold")
+
+
 def show_run(report: Report) -> None:
-    title = text(report.operator + " gradient" * report.grad, "bold")
+    title = _title(report)
     if report.status == "up to date":
         say(title, f"{report.output} is up to date")
     else:
-        threads = f", {report.threads} thread{'s' * (report.threads > 1)}" if report.device == "cpu" else ""
-        say(title, f"on {report.device}{threads}" + ", as Paddle computes it" * bool(report.compat))
+        threads = f", {counted(report.threads, 'thread')}" if report.device == "cpu" else ""
+        say(title, f"on {report.device}{threads}" + (", as Paddle computes it" if report.compat else ""))
         say(f"{report.input or 'bound tensors'} → {report.output or 'no output'}")
         rows = []
         for name, tensor in report.inputs.items():
             source = tensor.source.removeprefix(f"{report.input}: ")
             rows.append(["in", name, shape(tensor.shape), tensor.dtype, "" if source == name else source])
         rows += [["out", name, shape(tensor.shape), tensor.dtype, ""] for name, tensor in report.outputs.items()]
-        show(["", "Tensor", ">Shape", "Type", "From" * any(row[4] for row in rows)], rows)
+        show(["", "Tensor", ">Shape", "Type", "From" if any(row[4] for row in rows) else ""], rows)
         if report.ignored:
             say(text(f"ignored: {', '.join(report.ignored)}", "dim"))
         show(
@@ -66,7 +71,8 @@ def show_run(report: Report) -> None:
         )
         show(["Phase", ">Time", ">GB/s", ""], _times(report))
         sizes = ", ".join(f"{format_size(size)} {what}" for what, size in report.bytes.items())
-        say(text(f"{sizes}, in {report.blocks:,} block{'s' * (report.blocks != 1)}", "dim"))
+        parts = f" and {report.parts} parts" if report.parts > 1 else ""
+        say(text(f"{sizes}, in {counted(report.blocks, 'block')}{parts}", "dim"))
     if report.loss:
         say()
         say(text("Loss:", "bold"), _loss(report.loss.figures()))
@@ -74,7 +80,7 @@ def show_run(report: Report) -> None:
 
 def show_batch(reports: Sequence[Report], total: dict[str, Any], seconds: float) -> None:
     has_loss = "rows" in total
-    say(text(reports[0].operator + " gradient" * reports[0].grad, "bold"), f"over {len(reports):,} inputs")
+    say(_title(reports[0]), f"over {len(reports):,} inputs")
     rows = []
     for number, report in enumerate(reports):
         if number >= MOST_LINES and not has_loss and report.status in ("done", "up to date"):

@@ -78,8 +78,10 @@ def command(name: str, words: tuple[str, ...], **given: Any) -> None:
     from opcli.checks.junit import write_junit
     from opcli.checks.port import Port
 
-    (operator, names_gradient), port = ops.find(name), Port(words, given["timeout"])
-    grads = [False] * given["forward"] + [True] * (given["grad"] or names_gradient) or directions(operator)
+    operator, names_gradient = ops.find(name)
+    port = Port(words, given["timeout"])
+    asked = {False: given["forward"], True: given["grad"] or names_gradient}
+    grads = [grad for grad, is_asked in asked.items() if is_asked] or directions(operator)
     narrowing = (given[key] for key in ("dtype", "only", "extensions", "random", "seed"))
     runs = verify.select(operator, verify.Selection(grads, *narrowing, bool(given["compat"])))  # type: ignore[call-arg]
     with progress_bar(f"verify {operator.name}", len(runs), not given["quiet"]) as progress:

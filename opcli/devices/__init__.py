@@ -18,7 +18,7 @@ class Device:
     lag = 0
     """How many blocks may be started before the oldest is waited for."""
     budget = 0
-    """For the blocks of arrays in host memory, if they have to be copied."""
+    """The bytes for the blocks of arrays in host memory, if they have to be copied."""
 
     def __init__(self, launcher: Launcher) -> None:
         self.launcher = launcher

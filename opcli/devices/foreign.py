@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 
 from opcli.devices.gpu import out_of_memory
+from opcli.devices.torch_internals import current_stream
 from opcli.errors import InputError
 from opcli.host import DType, arithmetic_dtype
 from opcli.kernels import Fault
 from opcli.kernels.gpu.card import DeviceArray, open_card
-from opcli.kernels.gpu.launch import Stream, stream_of
+from opcli.kernels.gpu.launch import StreamLauncher, stream_of
 
 DEFAULT_STREAM = 0
 
@@ -31,7 +32,9 @@ def _not_contiguous(name: str) -> InputError:
 def _from_interface(name: str, value: Any) -> DeviceArray:
     try:
         interface = value.__cuda_array_interface__
-        shape, dtype, address = tuple(interface["shape"]), np.dtype(interface["typestr"]), interface["data"][0]
+        shape = tuple(interface["shape"])
+        dtype = np.dtype(interface["typestr"])
+        address = interface["data"][0]
     except (RuntimeError, TypeError, KeyError) as error:
         raise InputError(f"{name} cannot be read as a GPU array: {error}") from error
     dense = [dtype.itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
@@ -43,18 +46,21 @@ def _from_interface(name: str, value: Any) -> DeviceArray:
     return DeviceArray(address, shape, dtype, value, card, interface.get("stream") or DEFAULT_STREAM)
 
 
-def adopt(tensors: Mapping[str, Any]) -> tuple[dict[str, Any], Stream | None]:
+def adopt(tensors: Mapping[str, Any]) -> tuple[dict[str, Any], StreamLauncher | None]:
     """The tensors, with a `DeviceArray` for each one that is on a GPU; and a launcher, if any is.
 
     The work goes on the first one's stream: for PyTorch's tensors, its current one. It follows the others' streams.
     """
-    adopted, first, torch, current = dict(tensors), None, sys.modules.get("torch"), None
+    adopted = dict(tensors)
+    first = None
+    torch = sys.modules.get("torch")
+    current = None
     for name, value in adopted.items():
         if torch and isinstance(value, torch.Tensor) and value.is_cuda:
             if not value.is_contiguous():
                 raise _not_contiguous(name)
             ordinal = value.get_device()
-            current = torch._C._cuda_getCurrentRawStream(ordinal) if current is None else current
+            current = current_stream(torch, ordinal) if current is None else current
             card = open_card(ordinal) if ordinal else open_card()
             value = DeviceArray(value.data_ptr(), tuple(value.shape), _dtype_of(value.dtype), value, card, current)
         elif type(value) is not DeviceArray:
@@ -73,7 +79,7 @@ def adopt(tensors: Mapping[str, Any]) -> tuple[dict[str, Any], Stream | None]:
 
 
 @contextmanager
-def in_place(launcher: Stream) -> Iterator[None]:
+def in_place(launcher: StreamLauncher) -> Iterator[None]:
     """Surrounds a job on tensors that are on a card. After a failure its stream is drained, and its fault forgotten."""
     with launcher.driver:
         try:

@@ -9,7 +9,7 @@ from opcli.devices import Device
 from opcli.errors import InputError, Option
 from opcli.host import Array, threads
 from opcli.kernels.gpu.card import PINNED, Allocation, Card
-from opcli.kernels.gpu.launch import FaultCell, Stream
+from opcli.kernels.gpu.launch import FaultCell, StreamLauncher
 from opcli.ops.job import Block
 
 COPIED = 4 << 20  # bytes that one thread copies at a time, to or from pinned memory
@@ -26,12 +26,16 @@ def out_of_memory(card: Card) -> InputError:
 
 
 class Gpu(Device):
-    lag, budget = 1, 512 << 20
-    launcher: Stream
+    lag = 1
+    budget = 512 << 20
+    launcher: StreamLauncher
 
     def __init__(self, card: Card, stream: int, thread_count: int | None) -> None:
-        self.card, self.driver, self.name, self._threads = card, card.driver, card.name, thread_count
-        super().__init__(Stream(card, stream))
+        self.card = card
+        self.driver = card.driver
+        self.name = card.name
+        self._threads = thread_count
+        super().__init__(StreamLauncher(card, stream))
         self._seconds = {"kernel": 0.0, "transfer": 0.0}
         self._in_flight: list[list[Any]] = []
         """For each block, the memory that no other may have until it is done."""
@@ -50,7 +54,8 @@ class Gpu(Device):
             raise out_of_memory(self.card) from error
 
     def _copy(self, to: Array, source: Array) -> None:
-        to, source = to.reshape(-1), source.reshape(-1)
+        to = to.reshape(-1)
+        source = source.reshape(-1)
         parts = [slice(at, at + COPIED // to.itemsize) for at in range(0, len(to), COPIED // to.itemsize)]
         threads.each(parts, lambda part: np.copyto(to[part], source[part]), self._threads or threads.usable_cores())
 
@@ -63,7 +68,10 @@ class Gpu(Device):
         return pinned.on_host(array.shape, array.dtype)
 
     def start(self, kernels: Callable[[Block], None], block: Block, outputs: Mapping[str, bool]) -> Callable[[], None]:
-        card, driver, gpu, placed = self.card, self.driver, self.launcher, block.holding(block)
+        card = self.card
+        driver = self.driver
+        gpu = self.launcher
+        placed = block.holding(block)
         gpu.fault = fault = FaultCell(card)
         self._in_flight.append(kept := [placed, fault])
         on_host = {

@@ -29,9 +29,11 @@ class Clock:
 
     def switch(self, name: str) -> str:
         """Begin a phase, and return the one that ends."""
-        now, ended = time.perf_counter(), self._phase
+        now = time.perf_counter()
+        ended = self._phase
         self.seconds[ended] += now - self._mark
-        self._mark, self._phase = now, name
+        self._mark = now
+        self._phase = name
         return ended
 
     def total(self) -> float:

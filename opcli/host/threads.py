@@ -24,7 +24,8 @@ class Task:
     def __init__(self, call: Callable[[], Any]) -> None:
         self._call = call
         self._outcome: list[Any] = []
-        self._claim, self._running = threading.Lock(), threading.Lock()
+        self._claim = threading.Lock()
+        self._running = threading.Lock()
         self._running.acquire()
 
     def start(self) -> "Task":

@@ -29,7 +29,8 @@ _single_threaded = ProcessSetting(_limit_threads)
 
 def _tiles(rows: int, columns: int, depth: int) -> list[tuple[slice, ...]]:
     """Halve the longer side while a tile is large. The library packs both factors for each, so square is best."""
-    sizes, parts = (rows, columns), [1, 1]
+    sizes = (rows, columns)
+    parts = [1, 1]
     while True:
         sides = [size // count for size, count in zip(sizes, parts, strict=True)]
         work = sides[0] * sides[1] * depth

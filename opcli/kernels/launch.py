@@ -53,7 +53,8 @@ class Launcher:
 
     def run_rows(self, kernel: Kernel, items: int, arrays: tuple[Any, ...], *args: Any, steps: int = 1) -> None:
         """`run`, where an item goes through a row of each of `arrays` in vectors, `steps` to a thread."""
-        lanes, first = self.lanes_for(*arrays), arrays[0]
+        lanes = self.lanes_for(*arrays)
+        first = arrays[0]
         team = self.team_for(first.shape[1] // (lanes * steps))
         self.run(kernel, items, 64 + len(arrays) * first.shape[1] * first.itemsize, *args, team=team, lanes=lanes)
 
@@ -85,13 +86,14 @@ class Launcher:
         raise NotImplementedError
 
     def wait(self) -> None:
-        """Until all that was launched is done."""
+        """Wait until all that was launched is done."""
 
 
 class Threads(Launcher):
     """A kernel's result must not depend on how its range is cut: the cuts follow the thread count."""
 
-    module, panel_bytes = "cpu", 8 << 20
+    module = "cpu"
+    panel_bytes = 8 << 20
     empty, zeros = staticmethod(buffers.empty), staticmethod(buffers.zeros)
 
     def __init__(self, count: int | None) -> None:
@@ -110,7 +112,8 @@ class Threads(Launcher):
             return [0, items]
         least, most = (max(int(size / max(item_bytes, 1)), 1) for size in (LEAST_TASK, MOST_TASK))
         count = self.count
-        least, cuts = min(max(least, items // (64 * count)), most), [0]
+        least = min(max(least, items // (64 * count)), most)
+        cuts = [0]
         while (left := items - cuts[-1]) >= 2 * least:
             cuts.append(cuts[-1] + min(max(left // (2 * count), least), most))
         return [*cuts, items]
@@ -164,4 +167,4 @@ class Threads(Launcher):
 
 
 HOST = Threads(1)
-"""For the small steps that the host takes whatever the device."""
+"""The launcher for the small steps that the host takes whatever the device."""

@@ -26,7 +26,8 @@ class Table(NamedTuple):
 
 
 def _prefetch_ahead(k: int, order: Matrix, picks: Picks, low: int, high: int) -> None:
-    later, next_up = order[min(k + 2 * AHEAD, len(order) - 1)], order[min(k + AHEAD, len(order) - 1)]
+    later = order[min(k + 2 * AHEAD, len(order) - 1)]
+    next_up = order[min(k + AHEAD, len(order) - 1)]
     for j in range(0, picks.slots.shape[1] + min(picks.slots.shape[1], LANES) - 1, LANES):
         prefetch_vector(picks.slots, later, j)
         prefetch_vector(picks.weights, later, j)
@@ -39,7 +40,9 @@ def _prefetch_ahead(k: int, order: Matrix, picks: Picks, low: int, high: int) ->
 
 def add_owned(start: int, stop: int, owners: Matrix, order: Matrix, picks: Picks, table: Table) -> None:
     """Over `owners`, each of which is a range of slots and the range of `order` in which they occur."""
-    x, width, sums = picks.x, picks.x.shape[1], table.sums
+    x = picks.x
+    width = picks.x.shape[1]
+    sums = table.sums
     whole = width - width % LANES
     for owner in range(start, stop):
         low, high = owners[owner, 0], owners[owner, 1]
@@ -51,7 +54,8 @@ def add_owned(start: int, stop: int, owners: Matrix, order: Matrix, picks: Picks
                 slot = picks.slots[i, j]
                 if slot < low or slot >= high:
                     continue
-                weight, additions = picks.weights[i, j], int(table.tally[slot, 1])
+                weight = picks.weights[i, j]
+                additions = int(table.tally[slot, 1])
                 table.tally[slot, 0] += weight
                 table.tally[slot, 1] += 1
                 if additions & (RUN - 1) == 0:  # also at first, since a fresh page that is read first faults twice
@@ -79,7 +83,8 @@ class OwnedRowSums:
 
     def __init__(self, cpu: Threads, rows: int, width: int, dtype: Any) -> None:
         spill = buffers.zeros((rows, width), np.float64, seldom_touched=True)
-        self.cpu, self.table = cpu, Table(buffers.zeros((rows, width), dtype), spill, buffers.zeros((rows, 2), "f8"))
+        self.cpu = cpu
+        self.table = Table(buffers.zeros((rows, width), dtype), spill, buffers.zeros((rows, 2), "f8"))
 
     def _bounds(self, slots: Array, rows: Array) -> Array:
         """Ranges of slots with about equal work. A slot that is seldom met costs a cache miss besides."""
@@ -88,12 +93,13 @@ class OwnedRowSums:
         if owners > 1 and (owners := min(owners, self.cpu.count)) > 1:
             sample = slots[rows[:: max(len(rows) * slots.shape[1] // SAMPLE, 1)]]
             met, times = np.unique(sample[sample >= 0], return_counts=True)
-            work = np.cumsum(times + (times == 1))
+            work = np.cumsum(np.where(times == 1, 2, times))
             inner = met[np.searchsorted(work, work[-1] * np.arange(1, owners) / owners)] if len(met) else inner
         return np.concatenate([[0], inner, [len(self.table.sums)]])
 
     def add(self, picks: Picks, keys: Array | None = None) -> None:
-        slots, coarse = picks.slots, max(len(self.table.sums).bit_length() - 31, 0)
+        slots = picks.slots
+        coarse = max(len(self.table.sums).bit_length() - 31, 0)
         if slots.size == 0:
             return
         by_slot = keys is None and slots.shape[1] == 1 and not coarse

@@ -39,7 +39,8 @@ def twist(
     start: int, stop: int, seed: int, count: int, log_range: float, state: Matrix, seen: Matrix, out: Matrix
 ) -> None:
     """Twist the generator up to `stop - start` times. `state` ends with (found, tries), and `seen` is a bit set."""
-    found, tries = state[WORDS], state[WORDS + 1]
+    found = state[WORDS]
+    tries = state[WORDS + 1]
     if tries == 0:
         state[0] = seed
         for i in range(1, WORDS):
@@ -69,9 +70,11 @@ def twist(
 @lru_cache(2)  # a gradient follows its forward pass
 def draw(count: int, samples: int, seed: int, uniq: bool) -> tuple[Array, Law]:
     """`samples` of `count` classes, as Paddle draws them."""
-    memory.require(8 * samples + uniq * count // 8, f"a list of {samples:,} samples")
-    state, log_range = np.zeros(WORDS + 2, np.int64), float(np.float32(math.log(count + 1)))
-    seen, classes = np.zeros(count // 8 + 1 if uniq else 0, np.uint8), np.empty(samples, np.int64)
+    memory.require(8 * samples + (count // 8 if uniq else 0), f"a list of {samples:,} samples")
+    state = np.zeros(WORDS + 2, np.int64)
+    log_range = float(np.float32(math.log(count + 1)))
+    seen = np.zeros(count // 8 + 1 if uniq else 0, np.uint8)
+    classes = np.empty(samples, np.int64)
     while state[WORDS] < samples:
         HOST.run(twist, TWISTS_PER_CALL, 0, seed % 2**32, count, log_range, state, seen, classes)
     classes.flags.writeable = False

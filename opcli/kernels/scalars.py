@@ -37,7 +37,8 @@ def team_max(value: Any) -> Any:
 
 def last_at_most(values: Matrix, count: int, wanted: int) -> int:
     """In the first `count` of ascending `values`, the last position whose value is at most `wanted`, or 0."""
-    low, high = 0, count
+    low = 0
+    high = count
     while high - low > 1:
         middle = (low + high) >> 1
         if values[middle] <= wanted:

@@ -40,7 +40,9 @@ class Translator:
 
     def __init__(self, bodies: Mapping[str, Any], constants: Mapping[str, Any], wrap: Callable[[Any], Any]) -> None:
         """`bodies` stand in for the primitives, and `wrap` is applied to each function that is called."""
-        self._bodies, self._constants, self._wrap = bodies, constants, wrap
+        self._bodies = bodies
+        self._constants = constants
+        self._wrap = wrap
         self._called: dict[Kernel, Any] = {}
 
     def copy(self, function: Kernel) -> Kernel:

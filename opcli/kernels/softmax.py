@@ -45,15 +45,21 @@ def merge(top: Any, rest: Any, other_top: Any, other_rest: Any, one: Any) -> tup
 
 
 def _summary_in_parts(x: Matrix, i: int) -> tuple[float, float]:
-    width, top, others, ties = x.shape[1], -math.inf, 0.0, 0.0
+    width = x.shape[1]
+    top = -math.inf
+    others = 0.0
+    ties = 0.0
     for begin in range(0, width, PART):
-        end, highest = min(begin + PART, width), cast(top, x)
+        end = min(begin + PART, width)
+        highest = cast(top, x)
         for c in range(begin, end, LANES):
             value = load(x, i, c, -math.inf)
             highest = where(value > highest, value, highest)
         peak = largest(highest)
         if peak > top:
-            others, ties, top = (others + ties) * math.exp(top - peak) if begin else 0.0, 0.0, peak
+            others = (others + ties) * math.exp(top - peak) if begin else 0.0
+            ties = 0.0
+            top = peak
         sums = counts = cast(0, x)
         for c in range(begin, end, LANES):
             prefetch_vector(x, i, c + PART)
@@ -76,14 +82,21 @@ def _higher(a: Vector, b: Vector) -> Vector:
 
 def _summary_by_team(x: Matrix, i: int) -> tuple[Any, Any]:
     """Each thread sums up its own entries in one read, two vectors at a time. The team then merges them."""
-    real, step = type_of(x), team() * LANES
+    real = type_of(x)
+    step = team() * LANES
     begin, end = _aligned_columns(x, i)
-    top, others, ties, nothing = real(-math.inf), real(0), real(0), cast(-math.inf, x)
+    top = real(-math.inf)
+    others = real(0)
+    ties = real(0)
+    nothing = cast(-math.inf, x)
     for c in range(begin + rank() * LANES, end, 2 * step):
-        a, b = load_whole(x, i, c), load_whole(x, i, c + step) if c + step < end else nothing
+        a = load_whole(x, i, c)
+        b = load_whole(x, i, c + step) if c + step < end else nothing
         peak = largest(_higher(b, _higher(a, nothing)))
         if peak > top:
-            others, ties, top = (others + ties) * math.exp(top - peak), real(0), peak
+            others = (others + ties) * math.exp(top - peak)
+            ties = real(0)
+            top = peak
         others += total(where(a == top, 0, exp_nonpositive(a - top)) + where(b == top, 0, exp_nonpositive(b - top)))
         if peak == top:
             ties += total(cast(a == top, x) + cast(b == top, x))
@@ -107,7 +120,8 @@ def summary(x: Matrix, i: int) -> tuple[Any, Any]:
 
 def scaled_softmax(x: Matrix, i: int, top: Any, scale: Any, dx: Matrix) -> None:
     """dx[i] = exp(x[i] − top) · scale. `dx` may be `x`."""
-    real, width = type_of(x), x.shape[1]
+    real = type_of(x)
+    width = x.shape[1]
     peak, factor = cast(top, x), cast(scale, x)
     if ON_GPU:
         begin, end = _aligned_columns(x, i)
@@ -124,7 +138,9 @@ def scaled_softmax(x: Matrix, i: int, top: Any, scale: Any, dx: Matrix) -> None:
 
 def _streamed_softmax(x: Matrix, i: int, top: Any, scale: Any, dx: Matrix) -> None:
     """As `scaled_softmax`, past the cache. Every entry goes through the same vector code, wherever `dx` lies."""
-    peak, factor, last = cast(top, x), cast(scale, x), x.shape[1] - LANES
+    peak = cast(top, x)
+    factor = cast(scale, x)
+    last = x.shape[1] - LANES
     for c in (0, last):
         store_whole(dx, i, c, exp_nonpositive(load_whole(x, i, c) - peak) * factor)
     for c in range(until_aligned(dx, i, 0), last + 1, LANES):
@@ -137,7 +153,8 @@ def clear(dx: Matrix, i: int) -> None:
 
 
 def softmax_loss(i: int, x: Matrix, targets: Targets, loss: Matrix) -> bool:
-    count, value = counted_labels(targets, i, x.shape[1]), 0.0
+    count = counted_labels(targets, i, x.shape[1])
+    value = 0.0
     if count > 0:
         top, rest = summary(x, i)
         for t in range(targets.labels.shape[1] if rank() == 0 else 0):
@@ -153,7 +170,9 @@ def softmax_gradient(
     i: int, x: Matrix, targets: Targets, dy: Matrix, at_labels: Matrix, dx: Matrix, apart: bool
 ) -> bool:
     """`at_labels` [N, NT] is scratch. `dx` is `x` itself, or else lies `apart` from it."""
-    count, labels, real = counted_labels(targets, i, x.shape[1]), targets.labels, type_of(x)
+    count = counted_labels(targets, i, x.shape[1])
+    labels = targets.labels
+    real = type_of(x)
     if count <= 0:
         clear(dx, i)
         return count == BAD
@@ -167,12 +186,12 @@ def softmax_gradient(
             # softmax − share, in an order that does not cancel where the softmax is nearly 1
             share = times / count
             at_labels[i, t] = (math.exp(x[i, labels[i, t]] - top) - share - share * rest) * scale
-    team_barrier()
+    team_barrier()  # so that the labels' logits are read before `dx`, which may be `x`, is written
     if not ON_GPU and apart and x.shape[1] >= PART:
         _streamed_softmax(x, i, top, scale, dx)
     else:
         scaled_softmax(x, i, top, scale, dx)
-    team_barrier()
+    team_barrier()  # so that no thread's softmax overwrites the labels' entries
     for t in range(labels.shape[1] if rank() == 0 else 0):
         if labels[i, t] != targets.ignored:
             dx[i, labels[i, t]] = at_labels[i, t]
@@ -188,7 +207,8 @@ def run_softmax(
     also: tuple[Any, ...] = (),
 ) -> None:
     """Run a kernel that goes through the rows of `arrays`, and reads some of `also`. A wide row gets a large team."""
-    x, lanes = arrays[0], launcher.lanes_for(*arrays, *also, peeled=peeled and arrays[0].shape[1] >= 256)
+    x = arrays[0]
+    lanes = launcher.lanes_for(*arrays, *also, peeled=peeled and arrays[0].shape[1] >= 256)
     size = launcher.team_for(x.shape[1] // (4 * lanes))
     size = max(size, launcher.team_for(x.shape[1] // (32 * lanes), 1024 if len(arrays) > 1 else 256))
     launcher.run(kernel, len(x), ROW_COST + 4 * len(arrays) * x.shape[1], *args, team=size, lanes=lanes)

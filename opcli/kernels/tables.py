@@ -15,7 +15,7 @@ EVERY_ROW = Targets(None, 0)
 
 class RowIndex(NamedTuple):
     height: int
-    """Of the whole table."""
+    """The height of the whole table."""
     held: Matrix = None
     """The rows that are held, ascending, or None if all are."""
     buckets: Matrix = None
@@ -36,7 +36,8 @@ def locate(row: int, index: RowIndex) -> int:
     """The slot of a row in [0, height): where it lies among those that are held, or −1."""
     if not present(index.held):
         return row
-    low, high = index.buckets[row >> index.shift] + 0, index.buckets[(row >> index.shift) + 1] + 0
+    low = index.buckets[row >> index.shift] + 0
+    high = index.buckets[(row >> index.shift) + 1] + 0
     while high - low > 1:
         middle = (low + high) >> 1
         if index.held[middle] <= row:
@@ -67,7 +68,7 @@ class Picks(NamedTuple):
 
     slots: Matrix
     weights: Matrix
-    """It may have further columns."""
+    """The weights, which may have more columns than `slots`."""
     x: Matrix
     sources: Matrix = None
     """If given, `x[sources[i]]` takes the place of `x[i]`."""

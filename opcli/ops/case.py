@@ -25,9 +25,9 @@ class Case:
     smooth: bool = True
     """Finite differences have something to check."""
     compat_only: bool = False
-    """It is refused unless under `--compat paddle`."""
+    """The case is refused unless under `--compat paddle`."""
     extension: bool = False
-    """It goes beyond the operator's plain form, so a port need not take it."""
+    """The case goes beyond the operator's plain form, so a port need not take it."""
 
 
 class Refusal(NamedTuple):
@@ -93,7 +93,7 @@ def padding_mask(rng: Rng, sequences: int, length: int) -> Array:
 
 
 def changed(tensors: Tensors, name: str, at: Any, value: Any) -> Tensors:
-    """With one entry replaced."""
+    """The tensors with one entry replaced."""
     copy = tensors[name].astype(np.result_type(tensors[name], value))
     copy[at] = value
     return tensors | {name: copy}

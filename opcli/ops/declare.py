@@ -101,7 +101,7 @@ class Operator:
 
     @cached_property
     def pools(self) -> bool:
-        """Its result has a row for each sequence."""
+        """Whether the main output has a row for each sequence."""
         return self.outputs[0].role is Role.SEQUENCE
 
     @cached_property

@@ -34,7 +34,8 @@ def _checked(job: Job, block: Block, slot: Slot) -> Array:
 def _first_outside(job: Job, block: Block, slot: Slot) -> str:
     """The first entry of a bounded tensor that is out of range, in words. It is empty if there is none."""
     name, bounds = slot.tensor.name, slot.tensor.bounds
-    values, limit = block[name], job.plan[bounds.below]
+    values = block[name]
+    limit = job.plan[bounds.below]
     if values.size == 0 or (values.max() < limit and (bounds.padded or values.min() >= 0)):
         return ""
     bad = _checked(job, block, slot) & (values >= limit if bounds.padded else (values >= limit) | (values < 0))
@@ -56,7 +57,8 @@ class _Seen(NamedTuple):
 
 
 def _hint(job: Job, slot: Slot, seen: _Seen) -> tuple[Words, ...]:
-    operator, bounds = job.plan.operator, slot.tensor.bounds
+    operator = job.plan.operator
+    bounds = slot.tensor.bounds
     if seen.highest == job.plan[bounds.below] and (seen.lowest >= 1 or bounds.padded):
         return (". The values look 1-based: subtract 1",)
     if seen.lowest < 0 and bounds.exempt in job.attrs:

@@ -6,10 +6,11 @@ from typing import TYPE_CHECKING
 
 from opcli.errors import InputError, Option
 from opcli.host import Array
+from opcli.kernels import HUGE
 from opcli.ops.declare import Attribute
 from opcli.ops.job import Job
 from opcli.ops.losses import LABEL
-from opcli.ops.plan import Size, Specs
+from opcli.ops.plan import Plan, Size, Specs
 from opcli.ops.tensors import Aliases
 
 if TYPE_CHECKING:
@@ -32,7 +33,8 @@ SAMPLING = (
 
 def sampled_columns(specs: Specs) -> Size:
     """NT + S, once it is checked that the list can be drawn."""
-    samples, (classes, origin) = specs.attribute("num_samples"), specs.sizes["K"]
+    samples = specs.attribute("num_samples")
+    classes, origin = specs.sizes["K"]
     if classes == 0:
         raise InputError(f"there are no classes to sample from ({origin})")
     if specs.attrs["uniq"] and samples > classes:
@@ -43,6 +45,11 @@ def sampled_columns(specs: Specs) -> Size:
             Option("uniq", False),
         )
     return Size(specs["NT"] + samples, "the labels and num_samples")
+
+
+def hit_penalty(plan: Plan) -> float:
+    """What is subtracted from the logit of a negative that is one of its row's labels."""
+    return HUGE if plan.attrs["remove_accidental_hits"] else 0.0
 
 
 def drawn(job: Job) -> "tuple[Array, Law]":

@@ -28,7 +28,8 @@ MOST_UNPACKED = 4 << 30  # bytes; the temporary folder may lie in memory
 class Redecoded(Linear):
     """Values that are decoded again as they are read."""
 
-    gap, is_direct = WINDOW, False
+    gap = WINDOW
+    is_direct = False
 
     def __init__(self, label: str, count: int, dtype: DType, batches: Callable[[], Iterator[Flat]]) -> None:
         super().__init__(label, [count], dtype)
@@ -122,7 +123,7 @@ def _is_untyped(kind: Any) -> bool:
 
 
 def _scratch_for(files: Sequence[TableFile], name: str, dtype: DType, label: str) -> Scratch | None:
-    """For a copy of the values, if they are Parquet's and there is room."""
+    """A scratch file for a copy of the values, if they are Parquet's and there is room."""
     parquets = [file for file in files if isinstance(file, Parquet)]
     if len(parquets) < len(files):
         return None

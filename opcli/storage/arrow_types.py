@@ -19,13 +19,13 @@ TEXTS = "string", "large_string", "string_view", "binary", "large_binary", "bina
 
 class Nesting(NamedTuple):
     sizes: list[int | None]
-    """Of each list around the values, outermost first, and None where it may vary."""
+    """The size of each list around the values, outermost first, and None where it may vary."""
     dtype: DType
 
 
 class Flat(NamedTuple):
     lengths: list[Array]
-    """Of the lists at each depth."""
+    """The lengths of the lists at each depth."""
     values: Array
 
 

@@ -56,6 +56,7 @@ from opcli.storage.zips import Archive
 TORCH_MAGIC = 0x1950A86A20F9469CFC6C
 DEEPEST = 64  # levels of dictionaries and lists
 MOST_MEMBERS = 4_000_000  # with those of a shared dictionary or list counted at each use
+NODE_COST = 8  # members that take as much memory as a group
 PADDLE_NAMES, PADDLE_SLICES = "StructuredToParameterName@@", "UnpackBigParamInfor@@"
 TENSORS = TorchTensor, NumpyArray, SparseTensor, Unreadable
 ITEMSIZES = {"complex64": 8, "complex128": 16, "qint8": 1, "quint8": 1, "qint32": 4}
@@ -101,7 +102,7 @@ class _Tree:
     def build(self, value: Any, depth: int = 0) -> Any:
         if type(value) not in (dict, list, tuple):
             return _leaf(value)
-        self._left -= 1 + len(value) + 8 * (type(value) is dict)
+        self._left -= len(value) + (NODE_COST if type(value) is dict else 1)
         if depth > DEEPEST or self._left < 0:
             problem = f"more than {DEEPEST} levels" if depth > DEEPEST else f"more than {MOST_MEMBERS:,} members"
             raise pickles.TooLarge(f"its dictionaries and lists have {problem}, or hold themselves")
@@ -114,7 +115,7 @@ class _Tree:
             return items
         if type(value) is tuple and [type(item) for item in items] == [str, NumpyArray]:  # Paddle's name and values
             return items[1]
-        self._left -= 8 + len(items)
+        self._left -= NODE_COST + len(items)
         return self._node({str(at): item for at, item in enumerate(items)})
 
     @staticmethod
@@ -209,7 +210,8 @@ class Storages(NamedTuple):
         """One sparse axis makes it row-sparse, as an embedding's gradient is."""
         if tensor.indices.shape[:1] != (1,) or not tensor.shape:
             raise NotNumbers(f"{label} is sparse along several axes. Save it with .to_dense()")
-        values, rows = self.tensor(tensor.values, label), self.tensor(tensor.indices, f"{label}: its rows")
+        values = self.tensor(tensor.values, label)
+        rows = self.tensor(tensor.indices, f"{label}: its rows")
         if values.shape != (rows.width, *tensor.shape[1:]):
             raise ValueError("its values and indices do not fit its shape")
         values.sparse = SparseRows(rows, tensor.shape[0])
@@ -255,7 +257,8 @@ class Checkpoint(Container):
         return read_json(self.version.path.with_name("config.json")) if self.version else None
 
     def _open(self, name: str) -> Source:
-        member, label = self._node.members[name], self.label_of(name)
+        member = self._node.members[name]
+        label = self.label_of(name)
         if isinstance(member, TorchTensor):
             return self._storages.tensor(member, label)
         if isinstance(member, SparseTensor):

@@ -20,9 +20,14 @@ BEGIN, SIZE, CHUNK, IN_CHUNK, IN_RESULT, IN_LIST = range(6)
 
 def assemble(start: int, stop: int, axes: Matrix, addresses: Matrix, item: int, result: int) -> None:
     """Over the lines of the box, along its last axis. An item is `item` bytes, and `result` is an address."""
-    last, line = len(axes) - 1, start
+    last = len(axes) - 1
+    line = start
     while line < stop:
-        number, within, to, rest, count = 0, 0, result, line, min(stop - line, LINES)
+        number = 0
+        within = 0
+        to = result
+        rest = line
+        count = min(stop - line, LINES)
         for axis in range(last - 1, -1, -1):
             rest, at = divmod(rest, axes[axis, SIZE])
             chunk, inside = divmod(axes[axis, BEGIN] + at, axes[axis, CHUNK])
@@ -30,7 +35,8 @@ def assemble(start: int, stop: int, axes: Matrix, addresses: Matrix, item: int, 
             to += at * axes[axis, IN_RESULT]
             if axis == last - 1:
                 count = min(count, axes[axis, SIZE] - at, axes[axis, CHUNK] - inside)
-        column, inside = 0, axes[last, BEGIN]
+        column = 0
+        inside = axes[last, BEGIN]
         while column < axes[last, SIZE]:
             run = min(axes[last, SIZE] - column, axes[last, CHUNK] - inside) if axes[last, IN_CHUNK] == item else 1
             source = addresses[number] + within + inside * axes[last, IN_CHUNK]
@@ -39,7 +45,8 @@ def assemble(start: int, stop: int, axes: Matrix, addresses: Matrix, item: int, 
             )
             column, inside = column + run, inside + run
             if inside == axes[last, CHUNK]:
-                number, inside = number + 1, 0
+                number = number + 1
+                inside = 0
         line += count
 
 
@@ -49,7 +56,9 @@ class Chunks(Source):
     def __init__(self, label: str, shape: Sequence[int], dtype: DType, chunk: Shape, strides: Sequence[int]) -> None:
         """`strides` are those within a chunk."""
         super().__init__(label, shape, dtype)
-        self.chunk, self.strides, self.chunk_bytes = chunk, strides, math.prod(chunk) * dtype.itemsize
+        self.chunk = chunk
+        self.strides = strides
+        self.chunk_bytes = math.prod(chunk) * dtype.itemsize
         self.grid = tuple(-(-size // extent) for size, extent in zip(self.shape, chunk, strict=True))
 
     def addresses(self, numbers: Array, needed: int, access: Access) -> tuple[Array, object]:
@@ -84,7 +93,8 @@ class Chunks(Source):
         counts = list(map(len, touched))
         if math.prod(counts) > min(max(MOST_AT_ONCE // self.chunk_bytes, 1), MOST_CHUNKS):
             axis = next(axis for axis, count in enumerate(counts) if count > 1)
-            edge, whole = touched[axis][counts[axis] // 2] * self.chunk[axis], ranges[axis]
+            edge = touched[axis][counts[axis] // 2] * self.chunk[axis]
+            whole = ranges[axis]
             for half in (range(whole.start, edge), range(edge, whole.stop)):
                 part = result[(*[slice(None)] * axis, slice(half.start - whole.start, half.stop - whole.start))]
                 self._fill(part, [*ranges[:axis], half, *ranges[axis + 1 :]], access)
@@ -105,7 +115,8 @@ class Chunks(Source):
             for axis, each in enumerate(ranges)
         ]
         item = self.dtype.itemsize
-        axes += [[0, 1, 1, item, item, 1]] * (len(axes) == 1)
+        if len(axes) == 1:
+            axes.append([0, 1, 1, item, item, 1])
         # Last axes that are whole, and lie alike in a chunk and in the result, count as one item.
         while (
             len(axes) > 2

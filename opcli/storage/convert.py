@@ -15,7 +15,8 @@ def _exact_digits(dtype: DType) -> int:
 
 
 def _check_whole(rows: Array, label: str, shape: Shape, start: int, hint: Sequence[Words]) -> None:
-    digits, values = _exact_digits(rows.dtype), widened(rows)
+    digits = _exact_digits(rows.dtype)
+    values = widened(rows)
     bad = values >= 2**63 if rows.dtype.kind == "u" else (values != np.rint(values)) | (np.abs(values) > 2.0**digits)
     if not bad.any():
         return

@@ -42,7 +42,8 @@ class Files:
 
     def __init__(self, folder: str = "") -> None:
         """Relative paths start from `folder`."""
-        self._folder, self._open = folder, dict[Path | str, Container]()
+        self._folder = folder
+        self._open = dict[Path | str, Container]()
         self._passing: Path | None = None
         self.seen: dict[str, tuple[int, ...]] = {}
         """The state in which each file was first read, by its absolute path."""

@@ -21,7 +21,7 @@ INDEX = re.compile(rf"(.*\.safetensors|{CHECKPOINT.pattern})\.index(\.\w+)?\.jso
 
 
 class OneTensorFiles(Container):
-    """Those of a folder, each under its whole name less .npy."""
+    """The one-tensor files of a folder, each under its whole name less .npy."""
 
     def __init__(self, folder: Path) -> None:
         super().__init__(str(folder))

@@ -22,7 +22,7 @@ HEAD = 64  # bytes
 class Format(NamedTuple):
     name: str
     module: str
-    """In this package. Its `open_file(data, label)` gives a `Container`."""
+    """A module of this package, whose `open_file(data, label)` gives a `Container`."""
     suffixes: tuple[str, ...]
     matches: Callable[[bytes, Bytes], object]
     """Given the first bytes, and the file."""

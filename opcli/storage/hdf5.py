@@ -67,8 +67,11 @@ class Group(Container):
     def __init__(self, group: Any, label: str, data: Bytes, parent: "Group | None" = None, reader: Any = None) -> None:
         """`data` is the file that holds it, and `reader` the file object through which h5py reads a remote one."""
         super().__init__(label, parent.version if parent else data.version)
-        self._file, self._group = None if parent else group, group if parent else group["/"]
-        self._data, self.parent, self._reader = data, parent, reader
+        self._file = None if parent else group
+        self._group = group if parent else group["/"]
+        self._data = data
+        self.parent = parent
+        self._reader = reader
         self._is_group: dict[str, bool] = {}
         self._linked: set[Any] = parent._linked.copy() if parent else set()
         """The files that the links on the way to it pass through."""

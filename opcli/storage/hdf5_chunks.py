@@ -31,10 +31,13 @@ class Decoding(Chunks):
     gap = 256 << 10
 
     def __init__(self, library: Library, chunk: Shape) -> None:
-        order, size = -1 if library.reverse else 1, library.dtype.itemsize
+        order = -1 if library.reverse else 1
+        size = library.dtype.itemsize
         strides = [math.prod(chunk[::order][axis + 1 :]) * size for axis in range(len(chunk))][::order]
         super().__init__(library.label, library.shape, library.dtype, chunk, strides)
-        self.library, self.storage, self.order = library, library.storage, order
+        self.library = library
+        self.storage = library.storage
+        self.order = order
         self._kept: dict[int, Array] = {}
         self._scratch: Scratch | None = None
         self._unpacked: dict[int, int] = {}
@@ -50,7 +53,8 @@ class Decoding(Chunks):
             slice(at, min(at + size, end))
             for at, size, end in zip(self.corner(number), self.chunk, self.shape, strict=True)
         )
-        values, decoded = self.library.box(index, PLAIN), np.zeros(self.chunk[:: self.order], self.dtype)
+        values = self.library.box(index, PLAIN)
+        decoded = np.zeros(self.chunk[:: self.order], self.dtype)
         (decoded.T if self.library.reverse else decoded)[tuple(map(slice, values.shape))] = values
         return decoded.reshape(-1).view(np.uint8)
 
@@ -66,7 +70,8 @@ class Decoding(Chunks):
             self._scratch = Scratch(self.label)
 
     def addresses(self, numbers: Array, needed: int, access: Access) -> tuple[Array, object]:
-        listed, scratch = numbers.tolist(), self._scratch
+        listed = numbers.tolist()
+        scratch = self._scratch
         known = self._kept if scratch is None else self._unpacked
         fresh = self.decode(np.array([number for number in listed if number not in known], np.int64), access)
         if scratch is not None:
@@ -92,13 +97,14 @@ class Decoding(Chunks):
 
 def mapped(data: Bytes, offsets: Array, size: int, needed: int) -> tuple[Array, object]:
     """The addresses of these places in a file, through one mapping, of which `needed` bytes will be touched."""
-    low, high = int(offsets.min()), int(offsets.max()) + size
+    low = int(offsets.min())
+    high = int(offsets.max()) + size
     window = data.view(low, high - low, scattered=high - low > 2 * needed)
     return offsets + (window.ctypes.data - low), window
 
 
 class Indexed(Decoding):
-    """Its chunks are found through the index, and decoded by the codecs' own libraries."""
+    """A dataset whose chunks are found through the index, and decoded by the codecs' own libraries."""
 
     def __init__(self, library: Library, chunk: Shape, pipeline: Pipeline, data: Bytes) -> None:
         super().__init__(library, chunk)
@@ -115,7 +121,8 @@ class Indexed(Decoding):
 
     def fetch(self, stored: Array) -> list[Array]:
         """The bytes of each chunk."""
-        low, high = int(stored[:, OFFSET].min()), int((stored[:, OFFSET] + stored[:, SIZE]).max())
+        low = int(stored[:, OFFSET].min())
+        high = int((stored[:, OFFSET] + stored[:, SIZE]).max())
         window = self.data.view(low, high - low, scattered=high - low > 2 * stored[:, SIZE].sum())
         return [window[offset - low : offset - low + size] for offset, size, _ in stored.tolist()]
 
@@ -134,7 +141,8 @@ class Indexed(Decoding):
             if not len(numbers) or (stored := self.stored(numbers)) is None:
                 return super().decode(numbers, access)
             is_written = stored[:, SIZE] > 0
-            written, stored = numbers[is_written].tolist(), stored[is_written]
+            written = numbers[is_written].tolist()
+            stored = stored[is_written]
             tasks = list(zip(written, self.fetch(stored) if written else [], stored[:, SKIPPED].tolist(), strict=True))
             step = max((256 << 10) // self.chunk_bytes, 1)
             batches = (tasks[at : at + step] for at in range(0, len(tasks), step))
@@ -150,16 +158,20 @@ class Indexed(Decoding):
 
 
 class Unfiltered(Indexed):
-    """Its chunks are used where they lie in the file."""
+    """A dataset without filters, whose chunks are used where they lie in the file."""
 
     def begin_box(self, touched: list[range]) -> None:
-        self._last_band, self._most_kept = -1, 0
+        self._last_band = -1
+        self._most_kept = 0
 
     def addresses(self, numbers: Array, needed: int, access: Access) -> tuple[Array, object]:
         with reading(self.label):
             if (stored := self.stored(numbers)) is None or not np.isin(stored[:, SIZE], (0, self.chunk_bytes)).all():
                 return super().addresses(numbers, needed, access)
-            is_written, addresses, window, fill = stored[:, SIZE] > 0, np.empty(len(numbers), np.int64), None, None
+            is_written = stored[:, SIZE] > 0
+            addresses = np.empty(len(numbers), np.int64)
+            window = None
+            fill = None
             if is_written.any():
                 addresses[is_written], window = mapped(self.data, stored[is_written, OFFSET], self.chunk_bytes, needed)
             if not is_written.all():
@@ -181,7 +193,8 @@ class Remote(Indexed):
         self._ready: dict[int, Array] = {}
 
     def stored(self, numbers: Array) -> Array:
-        decoy, stored = np.empty(2 * self.chunk_bytes + 4096, np.uint8), np.zeros((len(numbers), 3), np.int64)
+        decoy = np.empty(2 * self.chunk_bytes + 4096, np.uint8)
+        stored = np.zeros((len(numbers), 3), np.int64)
         with self._reader.noting(decoy) as places:
             for row, number in zip(stored, numbers.tolist(), strict=True):
                 with contextlib.suppress(RuntimeError):  # it was never written
@@ -208,11 +221,9 @@ class Remote(Indexed):
 
     def take(self, rows: Array, access: Access = PLAIN) -> Array:
         """Many bands are fetched together, so that their requests overlap."""
-        taken, bands, across = (
-            np.empty((len(rows), *self.shape[1:]), self.dtype),
-            distinct(rows // self.chunk[0]),
-            math.prod(self.grid[1:]),
-        )
+        taken = np.empty((len(rows), *self.shape[1:]), self.dtype)
+        bands = distinct(rows // self.chunk[0])
+        across = math.prod(self.grid[1:])
         step = 4 * WINDOW // (across * self.chunk_bytes)
         if step == 0:
             return super().take(rows, access)

@@ -51,13 +51,16 @@ def _types(dataset: Any, label: str) -> tuple[DType, Any]:
 class Library(Source):
     """Read through h5py. `reverse` gives the axes in the opposite order, as MATLAB shows them."""
 
-    gap, is_direct = 64 << 10, False
+    gap = 64 << 10
+    is_direct = False
 
     def __init__(self, dataset: Any, label: str, reverse: bool, dtype: DType, as_stored: Any) -> None:
         super().__init__(label, dataset.shape[:: -1 if reverse else 1], dtype)
-        self.dataset, self.reverse, self._as_stored = dataset, reverse, as_stored
+        self.dataset = dataset
+        self.reverse = reverse
+        self._as_stored = as_stored
         self.is_plain = as_stored is not None
-        """Its bytes in the file are those of its type."""
+        """Whether its bytes in the file are those of its type."""
         self.pipeline: Pipeline | None = None
         self.sources: list[Any] = []
         """The datasets behind a virtual one, held open."""
@@ -76,7 +79,8 @@ class Library(Source):
         return self.box((slice(start, stop),), access)
 
     def box(self, index: tuple[slice, ...], access: Access) -> Array:
-        shape, order = self.shape or (1,), -1 if self.reverse else 1
+        shape = self.shape or (1,)
+        order = -1 if self.reverse else 1
         parts = [*index, *(slice(0, size) for size in shape[len(index) :])][::order]
         values = buffers.empty(tuple(part.stop - part.start for part in parts), self.dtype)
         with reading(self.label):
@@ -113,7 +117,8 @@ def _filters(properties: Any, label: str) -> dict[int, str]:
 
 
 def open_dataset(dataset: Any, label: str, reverse: bool, data: Bytes, reader: Any) -> Source:
-    (dtype, as_stored), properties = _types(dataset, label), dataset.get_create_plist()
+    dtype, as_stored = _types(dataset, label)
+    properties = dataset.get_create_plist()
     layout = properties.get_layout()
     library = Library(dataset, label, reverse, dtype, as_stored)
     if layout == h5d.VIRTUAL or properties.get_external_count():
@@ -123,7 +128,8 @@ def open_dataset(dataset: Any, label: str, reverse: bool, data: Bytes, reader: A
         library.storage = "virtual" if layout == h5d.VIRTUAL else "external"
         library.files |= hdf5_links.files_behind(h5py.Dataset(dataset), label, library.sources)
     elif layout == h5d.CHUNKED:
-        filters, chunk = _filters(properties, label), properties.get_chunk()[:: -1 if reverse else 1]
+        filters = _filters(properties, label)
+        chunk = properties.get_chunk()[:: -1 if reverse else 1]
         memory.require(2 * math.prod(chunk) * dtype.itemsize, f"one chunk of {label}")
         library.storage = ", ".join([f"chunks {'×'.join(map(str, chunk))}", *filters.values()])
         library.pipeline = Pipeline.of(dataset)

@@ -125,7 +125,7 @@ class Pipeline(NamedTuple):
     """How the chunks of a dataset are stored. Its shapes are in the file's order of axes."""
 
     filters: tuple[int, ...]
-    """In the order in which they were applied."""
+    """The filters' numbers, in the order in which they were applied."""
     shape: Shape
     chunk: Shape
     itemsize: int

@@ -77,7 +77,8 @@ class ChunkIndex:
         return True
 
     def _add(self, listed: Array) -> None:
-        corners, stored = listed[:, :-3], listed[:, -3:]
+        corners = listed[:, :-3]
+        stored = listed[:, -3:]
         positions, within = np.divmod(corners[:, ::-1] if self._library.reverse else corners, self._chunk)
         is_on_grid = listed.min() >= 0 and not within.any() and (positions < self._grid).all()
         self._bases = [base for base in self._bases if is_on_grid and self._agrees(base, corners, stored)]
@@ -99,7 +100,8 @@ class ChunkIndex:
         else:
             found = np.empty((len(numbers), 3), INT64)
             for run in _runs(numbers, 8):
-                first, last = int(numbers[run.start]), int(numbers[run.stop - 1])
+                first = int(numbers[run.start])
+                last = int(numbers[run.stop - 1])
                 found[run] = self._scratch.read(first * ROW_BYTES, (last + 1 - first, 3), INT64)[numbers[run] - first]
         found[:, OFFSET] += self._bases[0]
         return found

@@ -53,7 +53,8 @@ def refuse_dangling(group: Any, name: bytes, label: str) -> None:
 
 def _candidates(name: str, holder: Any, prefix_variable: str) -> list[Path]:
     """Where a file that `holder` refers to may be, in HDF5's order of search."""
-    own, path = Path(holder.file.filename), Path(name)
+    own = Path(holder.file.filename)
+    path = Path(name)
     if name == ".":
         return [own]
     prefixes = os.environ.get(prefix_variable, "").replace("${ORIGIN}", str(own.parent)).split(":")
@@ -67,7 +68,8 @@ def _find(name: str, holder: Any, prefix_variable: str) -> Path | None:
 
 def files_along(group: Any, path: bytes, depth: int = 0) -> set[Version]:
     """The other files that the links on the way to `path` pass through."""
-    files, here = set[Version](), group.file if path.startswith(b"/") else group
+    files = set[Version]()
+    here = group.file if path.startswith(b"/") else group
     for step in filter(None, path.split(b"/") if depth < DEEPEST else ()):
         kind = here.id.links.get_info(step).type if step != b"." else h5l.TYPE_HARD
         if kind == h5l.TYPE_SOFT:
@@ -172,7 +174,8 @@ def _virtual_source(
     if (found := _find(name, dataset, "HDF5_VDS_PREFIX")) is None:
         raise InputError(f"{source} is missing")
     try:
-        version, file = Version(found), dataset.file if name == "." else open_local(found)
+        version = Version(found)
+        file = dataset.file if name == "." else open_local(found)
         held.append(part := file[path])
         if _is_short(dataset, mapping, part):
             raise InputError(f"{source} is cut short: its shape is only {list(part.shape)}")

@@ -53,7 +53,8 @@ def _file_type(dtype: DType) -> Any:
 
 class Hdf5Sink(RawSink):
     def __init__(self, layouts: Mapping[str, Layout], attributes: Mapping[str, Any], output: Unfinished) -> None:
-        recording, offsets = _Recording(), {}
+        recording = _Recording()
+        offsets = {}
         properties = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
         properties.set_alloc_time(h5py.h5d.ALLOC_TIME_EARLY)
         properties.set_fill_time(h5py.h5d.FILL_TIME_NEVER)
@@ -64,7 +65,8 @@ class Hdf5Sink(RawSink):
             file.attrs.update({**attributes, **STAND_INS})
             for name, layout in layouts.items():
                 group, _, member = name.rpartition("/")
-                kind, space = _file_type(layout.dtype), h5py.h5s.create_simple(layout.shape)
+                kind = _file_type(layout.dtype)
+                space = h5py.h5s.create_simple(layout.shape)
                 holder = file.require_group(group) if group else file
                 offsets[name] = h5py.h5d.create(holder.id, member.encode(), kind, space, properties).get_offset()
         os.ftruncate(output.fd, recording.size)

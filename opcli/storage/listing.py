@@ -20,7 +20,7 @@ LEAST_VARIABLE = 12  # bytes that tell a Paddle variable
 
 
 def entries(folder: Path) -> list[Path]:
-    """Its files and folders in natural order, without the hidden ones."""
+    """A folder's files and folders in natural order, without the hidden ones."""
     with reading(str(folder)):
         return [folder / name for name in sorted(os.listdir(folder), key=natural) if not name.startswith(".")]
 

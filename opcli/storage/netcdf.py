@@ -33,7 +33,9 @@ def unpacked(source: Source, attrs: Mapping[str, Any]) -> Source:
         not fills or not (is_float(source.dtype) or any(filled(each).any() for _, each in source.windows()))
     ):
         return source
-    given = [each.dtype for each in (scale, offset) if len(each)] + [source.dtype] * is_float(source.dtype)
+    given = [each.dtype for each in (scale, offset) if len(each)]
+    if is_float(source.dtype):
+        given.append(source.dtype)
     dtype = np.dtype("f4" if given and all(is_float(each) and each.itemsize <= 4 for each in given) else "f8")
 
     def decode(stored: Array) -> Array:
@@ -45,5 +47,6 @@ def unpacked(source: Source, attrs: Mapping[str, Any]) -> Source:
         return values
 
     decoded = Decoded(source, dtype, decode)
-    decoded.is_direct, decoded.storage = False, f"{source.storage}, packed as {source.dtype.name}"
+    decoded.is_direct = False
+    decoded.storage = f"{source.storage}, packed as {source.dtype.name}"
     return decoded

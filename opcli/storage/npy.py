@@ -15,7 +15,7 @@ LONGEST_HEADER = 10_240  # NumPy refuses more
 
 class Header(NamedTuple):
     shape: Shape
-    """As the entries lie: in reverse, if it is `transposed`."""
+    """The shape as the entries lie: in reverse, if it is `transposed`."""
     transposed: bool
     dtype: DType
     length: int

@@ -20,12 +20,18 @@ SMALL = 1 << 20  # bytes; such a member is read, and its checksum verified, as s
 class Compressed(Linear):
     """A compressed member, inflated from its start onwards. zipfile checks the checksum at the end."""
 
-    gap, storage, is_direct = WINDOW, "compressed", False
+    gap = WINDOW
+    storage = "compressed"
+    is_direct = False
 
     def __init__(self, label: str, header: Header, archive: Archive, info: zipfile.ZipInfo) -> None:
         super().__init__(label, header.shape, header.dtype)
-        self._header, self._archive, self._info = header, archive, info
-        self._stream, self._last, self._verified = archive.zip.open(info), np.empty(0, np.uint8), False
+        self._header = header
+        self._archive = archive
+        self._info = info
+        self._stream = archive.zip.open(info)
+        self._last = np.empty(0, np.uint8)
+        self._verified = False
 
     def _fill(self, offset: int, buffer: Array) -> None:
         if offset < self._stream.tell():
@@ -40,7 +46,8 @@ class Compressed(Linear):
     def entries(self, first: int, count: int, access: Access) -> Array:
         """The end of each read is kept, since the next may begin with the same row."""
         size = self.dtype.itemsize
-        buffer, offset = buffers.empty((count * size,), np.uint8), self._header.length + first * size
+        buffer = buffers.empty((count * size,), np.uint8)
+        offset = self._header.length + first * size
         with reading(self.label):
             back = self._stream.tell() - offset
             again = (

@@ -80,7 +80,8 @@ def count_sequences(level: Any, form: Form) -> int:
 
 
 def check_offset(i: int, offsets: Matrix, total: int) -> bool:
-    is_first, is_last = i == 0, i == len(offsets) - 1
+    is_first = i == 0
+    is_last = i == len(offsets) - 1
     return (offsets[i] != 0 if is_first else offsets[i] < offsets[i - 1]) or (is_last and offsets[i] != total)
 
 

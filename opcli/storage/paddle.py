@@ -30,7 +30,8 @@ def looks_like(head: bytes, data: Bytes) -> bool:
 def _varints(message: bytes) -> Iterator[int]:
     value = shift = 0
     for byte in message:
-        value, shift = value | (byte & 0x7F) << shift, shift + 7
+        value = value | (byte & 0x7F) << shift
+        shift = shift + 7
         if byte < 0x80:
             yield value
             value = shift = 0
@@ -40,7 +41,8 @@ def _varints(message: bytes) -> Iterator[int]:
 
 def _describe(message: bytes) -> tuple[int, list[int]]:
     numbers = list(_varints(message))
-    keys, values = numbers[::2], numbers[1::2]
+    keys = numbers[::2]
+    values = numbers[1::2]
     # A key is the field's number times 8, as both fields are plain varints.
     if keys != [8] + [16] * (len(values) - 1) or not values or len(values) > MOST_AXES or max(values) >= 2**63:
         raise ValueError("its description is not that of a Paddle tensor")
@@ -49,7 +51,8 @@ def _describe(message: bytes) -> tuple[int, list[int]]:
 
 class _Reader:
     def __init__(self, data: Bytes, position: int) -> None:
-        self.data, self.position = data, position
+        self.data = data
+        self.position = position
 
     def take(self, size: int) -> bytes:
         if self.position + size > self.data.size:
@@ -66,7 +69,8 @@ class _Reader:
         return source
 
     def description(self) -> tuple[int, list[int]]:
-        version, size = self.number(4), self.number(4)
+        version = self.number(4)
+        size = self.number(4)
         if version or size > LONGEST_DESCRIPTION:
             raise ValueError("its header is not that of a Paddle tensor")
         return _describe(self.take(size))
@@ -84,7 +88,9 @@ def _is_selected_rows(data: Bytes, position: int) -> bool:
 
 
 def _variable(reader: _Reader, label: str) -> Source:
-    is_sparse, version, count = _is_selected_rows(reader.data, reader.position), reader.number(4), reader.number(8)
+    is_sparse = _is_selected_rows(reader.data, reader.position)
+    version = reader.number(4)
+    count = reader.number(8)
     if version or (count > MOST_LEVELS and not is_sparse):
         raise ValueError("its header is not that of a Paddle variable")
     levels: list[Source] = []
@@ -102,7 +108,8 @@ def _variable(reader: _Reader, label: str) -> Source:
     if code not in TYPES:
         raise NotNumbers(f"{label} holds Paddle's type number {code}, which opcli does not read. Save it as float32")
     source = reader.array(label, shape, named_dtype(TYPES[code]))
-    source.lod, source.sparse = levels, sparse
+    source.lod = levels
+    source.sparse = sparse
     return source
 
 
@@ -122,7 +129,8 @@ class Combined(Container):
 
 
 def open_file(data: Bytes, label: str) -> Container:
-    reader, variables = _Reader(data, 0), []
+    reader = _Reader(data, 0)
+    variables = []
     while reader.position < data.size:
         variables.append(_variable(reader, label))
     if len(variables) > 1:

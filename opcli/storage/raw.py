@@ -38,12 +38,15 @@ class Bytes(Protocol):
 
 
 class LocalBytes:
-    gap, concurrency = 64 << 10, 1
+    gap = 64 << 10
+    concurrency = 1
 
     def __init__(self, version: Version) -> None:
         assert version.fd is not None
         self.version: Version | None = version
-        self.fd, self.size, self._keeps_fd = version.fd, version.state[1], version
+        self.fd = version.fd
+        self.size = version.state[1]
+        self._keeps_fd = version
 
     def view(self, offset: int, size: int, scattered: bool = False) -> Array:
         if size < MAP_FROM:
@@ -86,7 +89,10 @@ class Part:
 class Raw(Linear):
     def __init__(self, label: str, shape: Sequence[int], dtype: DType, data: Bytes, offset: int) -> None:
         super().__init__(label, shape, dtype)
-        self.data, self.offset, self.gap, self.concurrency = data, offset, data.gap, data.concurrency
+        self.data = data
+        self.offset = offset
+        self.gap = data.gap
+        self.concurrency = data.concurrency
         if min(self.shape, default=0) < 0 or offset + self.nbytes > data.size:
             raise Damaged(
                 f"{label} is damaged or cut short: its header claims the shape {list(shape)}, "
@@ -109,14 +115,17 @@ class Fortran(Chunks):
     storage = "Fortran order"
 
     def __init__(self, stored: Linear) -> None:
-        shape, size = stored.shape[::-1], stored.dtype.itemsize
+        shape = stored.shape[::-1]
+        size = stored.dtype.itemsize
         step = min(max(WINDOW // 2 // max(stored.row_bytes, 1), 1), shape[-1])
         strides = [math.prod(shape[:axis]) * size for axis in range(len(shape))]
         super().__init__(stored.label, shape, stored.dtype, (*shape[:-1], step), strides)
-        self._stored, self.gap = stored, WINDOW
+        self._stored = stored
+        self.gap = WINDOW
 
     def addresses(self, numbers: Array, needed: int, access: Access) -> tuple[Array, object]:
-        first, stop = int(numbers[0]) * self.chunk[-1], min((int(numbers[-1]) + 1) * self.chunk[-1], self.shape[-1])
+        first = int(numbers[0]) * self.chunk[-1]
+        stop = min((int(numbers[-1]) + 1) * self.chunk[-1], self.shape[-1])
         slabs = self._stored.read(first, stop, Access(access.threads, 2 * needed < len(numbers) * self.chunk_bytes))
         return slabs.ctypes.data + (numbers - numbers[0]) * self.chunk_bytes, slabs
 

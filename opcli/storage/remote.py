@@ -35,15 +35,16 @@ S3_CAUSES = {
 
 
 class Refusal(Exception):
-    """In words that are safe to show."""
+    """A failure, in words that are safe to show."""
 
     def __init__(self, reason: str, transient: bool = False, wait: float = 0) -> None:
         super().__init__(reason)
-        self.transient, self.wait = transient, wait
+        self.transient = transient
+        self.wait = wait
 
 
 def _seconds(retry_after: str | None) -> float:
-    """That header is a number of seconds or a date."""
+    """The wait that a Retry-After header asks for, as a number of seconds or as a date."""
     with contextlib.suppress(ValueError, TypeError):
         text = retry_after or ""
         return float(text) if text.isdigit() else parsedate_to_datetime(text).timestamp() - time.time()
@@ -73,7 +74,8 @@ class _Http:
     def __init__(self, url: str) -> None:
         from yarl import URL
 
-        self._url, self._identity = URL(url, encoded="%" in url), tuple[int, str]((-1, ""))
+        self._url = URL(url, encoded="%" in url)
+        self._identity = tuple[int, str]((-1, ""))
 
     def _identified(self, size: int, headers: Any) -> None:
         identity = size, headers.get("ETag") or headers.get("Last-Modified", "")
@@ -124,7 +126,8 @@ class _Store:
     def __init__(self, url: str) -> None:
         import fsspec
 
-        parts, options = urlsplit(url), dict[str, Any]()
+        parts = urlsplit(url)
+        options = dict[str, Any]()
         if parts.scheme in ("s3", "s3a"):
             config = {
                 "retries": {"total_max_attempts": 1},
@@ -162,8 +165,10 @@ def _s3_reply(error: BaseException | None) -> dict[str, Any]:
 
 
 def _as_refusal(error: Exception) -> Refusal:
-    kind, reply = type(error).__name__, _s3_reply(error)
-    code, status = reply.get("Error", {}).get("Code"), reply.get("ResponseMetadata", {})
+    kind = type(error).__name__
+    reply = _s3_reply(error)
+    code = reply.get("Error", {}).get("Code")
+    status = reply.get("ResponseMetadata", {})
     if isinstance(error, Refusal):
         return error
     if code in S3_CAUSES:
@@ -194,7 +199,9 @@ class RemoteBytes:
     version: Version | None = None
 
     def __init__(self, url: str) -> None:
-        self.label, self.fetched, self._lock = redacted(url), 0, threading.Lock()
+        self.label = redacted(url)
+        self.fetched = 0
+        self._lock = threading.Lock()
         self.failure: InputError | None = None
         """The last one, since HDF5 may put its own words in the place of a read's."""
         self._arrived = 0.0
@@ -214,15 +221,14 @@ class RemoteBytes:
             # A request that starves while others get through, or that is told to wait, has not failed.
             is_starved = "timed out" in str(refusal) and self._arrived > started
             waited += max(refusal.wait, 0)
-            attempts += not is_starved and refusal.wait <= 0
+            if not is_starved and refusal.wait <= 0:
+                attempts += 1
             if not refusal.transient or attempts == TRIES or waited > LONGEST_WAIT:
                 break
             time.sleep(refusal.wait if refusal.wait > 0 else FIRST_PAUSE * 2 ** max(attempts - 1, 0))
-        why = (
-            f", and asks to wait for more than {LONGEST_WAIT:.0f} s"
-            if waited > LONGEST_WAIT
-            else f", in each of {attempts} tries" * (attempts > 1)
-        )
+        why = f", in each of {attempts} tries" if attempts > 1 else ""
+        if waited > LONGEST_WAIT:
+            why = f", and asks to wait for more than {LONGEST_WAIT:.0f} s"
         self.failure = InputError(f"the shard {self.label} cannot be read: {refusal}{why}")
         raise self.failure
 

@@ -32,7 +32,8 @@ Freeing an h5py object takes that lock, so a garbage collection on fsspec's thre
 
 class RemoteFile(io.RawIOBase):
     def __init__(self, data: Bytes) -> None:
-        self.data, self._position = data, 0
+        self.data = data
+        self._position = 0
         self._pages: dict[int, bytes] = {}
         self._starts: list[int] = []
         self._ready: dict[int, Array] = {}
@@ -71,7 +72,8 @@ class RemoteFile(io.RawIOBase):
     @contextmanager
     def noting(self, decoy: Array) -> Iterator[list[tuple[int, int]]]:
         """Reads into `decoy` fetch nothing. Their (offset, size) go into the list."""
-        self._decoy, self._wanted = decoy, []
+        self._decoy = decoy
+        self._wanted = []
         try:
             yield self._wanted
         finally:
@@ -94,4 +96,5 @@ class RemoteFile(io.RawIOBase):
         return [np.frombuffer(self._bytes(*place), np.uint8) for place in places]
 
     def forget(self) -> None:
-        self._starts, self._ready = [], {}
+        self._starts = []
+        self._ready = {}

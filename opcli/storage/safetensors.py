@@ -34,15 +34,17 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 class Safetensors(Container):
-    """Its metadata are the attributes."""
+    """A safetensors file. Its metadata are the attributes."""
 
     def __init__(self, data: Bytes, label: str) -> None:
         super().__init__(label, data.version)
-        self._data, self._start = data, 8 + int.from_bytes(data.view(0, 8).tobytes(), "little")
+        self._data = data
+        self._start = 8 + int.from_bytes(data.view(0, 8).tobytes(), "little")
         if self._start > min(data.size, LONGEST_HEADER):
             raise ValueError("it ends inside its header")
         self._header = json.loads(data.view(8, self._start - 8).tobytes(), object_pairs_hook=_without_repeats)
-        self._metadata, reached = dict(self._header.pop("__metadata__", None) or {}), 0
+        self._metadata = dict(self._header.pop("__metadata__", None) or {})
+        reached = 0
         for begin, end in sorted(entry["data_offsets"] for entry in self._header.values()):
             if begin != reached or end < begin:
                 raise ValueError("its tensors overlap, or leave a gap")
@@ -63,7 +65,8 @@ class Safetensors(Container):
         return read_json(self.version.path.with_name("config.json")) if self.version else None
 
     def _open(self, name: str) -> Source:
-        label, entry = self.label_of(name), self._header[name]
+        label = self.label_of(name)
+        entry = self._header[name]
         if entry["dtype"] not in TYPES:
             raise NotNumbers(
                 f"{label} holds {entry['dtype']}, which opcli does not read. Save it as float32 or bfloat16"

@@ -24,7 +24,7 @@ LOCAL_SCHEMES = "file", "local"
 
 class Shard(NamedTuple):
     place: str
-    """As it may be shown and recorded."""
+    """Its path or URL, without credentials."""
     container: Container
     name: str
     source: Source
@@ -63,13 +63,16 @@ def _open_url(url: str) -> Container:
 
 def open_shard(place: str, table: str, files: Files) -> Shard:
     if is_url(place) and place.partition(":")[0].lower() in LOCAL_SCHEMES:  # a file is a file, however it is named
-        path = place.partition("://")[2].removeprefix("localhost" * (urlsplit(place).netloc == "localhost"))
+        path = place.partition("://")[2]
+        path = path.removeprefix("localhost") if urlsplit(place).netloc == "localhost" else path
         place = path if files.parse(path).path.exists() else unquote(path)
     if is_url(place):
-        root, shown = files.kept(place, _open_url), redacted(place)
+        root = files.kept(place, _open_url)
+        shown = redacted(place)
     else:
         location = files.parse(place)
-        root, shown = files.container(location), str(location._replace(path=Path(os.path.abspath(location.path))))
+        root = files.container(location)
+        shown = str(location._replace(path=Path(os.path.abspath(location.path))))
     with _fetching(root.remote):
         found = (root, root.names()[0]) if root.single else root.locate(table)
         if not found:
@@ -101,15 +104,17 @@ class Sharded(Source):
             )
         narrow = all(dtype.kind not in "biu" and dtype.itemsize <= 4 for dtype in types)
         dtype = types.pop() if len(types) == 1 else np.dtype("f4" if narrow else "f8")
-        self.shards, self.starts = shards, list(accumulate((shard.source.rows for shard in shards), initial=0))
+        self.shards = shards
+        self.starts = list(accumulate((shard.source.rows for shard in shards), initial=0))
         super().__init__(
-            f"{name} in {len(shards)} shard{'s' * (len(shards) > 1)}", (self.starts[-1], *first.shape[1:]), dtype
+            f"{name} in {len(shards)} shard{'s' if len(shards) > 1 else ''}", (self.starts[-1], *first.shape[1:]), dtype
         )
         self.files = {version for shard in shards for version in shard.source.files}
         self._remotes: list[RemoteBytes] = [shard.container.remote for shard in shards if shard.container.remote]
 
     def take(self, rows: Array, access: Access = PLAIN) -> Array:
-        taken, cuts = np.empty((len(rows), *self.shape[1:]), self.dtype), np.searchsorted(rows, self.starts)
+        taken = np.empty((len(rows), *self.shape[1:]), self.dtype)
+        cuts = np.searchsorted(rows, self.starts)
         for shard, start, begin, end in zip(self.shards, self.starts, cuts, cuts[1:], strict=False):
             if end > begin:
                 with shard.fetching():
@@ -126,7 +131,8 @@ class Sharded(Source):
     def fetched(self) -> int:
         total = 0
         for remote in self._remotes:
-            total, remote.fetched = total + remote.fetched, 0
+            total = total + remote.fetched
+            remote.fetched = 0
         return total
 
     def remote_versions(self) -> list[tuple[int, str]]:

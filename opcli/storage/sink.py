@@ -85,7 +85,7 @@ class Sink:
     """Where results go. This base class keeps nothing."""
 
     on_device = False
-    """It takes arrays that are on the GPU."""
+    """Whether it takes arrays that are on the GPU."""
 
     def __init__(self, layouts: Mapping[str, Layout]) -> None:
         self.layouts = layouts
@@ -131,7 +131,8 @@ def write_at(fd: int, offset: int, data: Any) -> None:
     view = memoryview(data)
     while len(view):
         written = os.pwrite(fd, view[: 64 << 20], offset)
-        view, offset = view[written:], offset + written
+        view = view[written:]
+        offset = offset + written
 
 
 def read_at(fd: int, offset: int, shape: Shape, dtype: DType) -> Array:
@@ -154,7 +155,8 @@ class RawSink(Sink):
         self.offsets = offsets
 
     def write(self, name: str, start: int, rows: Array) -> None:
-        layout, data = self.layouts[name], rows.reshape(-1).view(np.uint8)
+        layout = self.layouts[name]
+        data = rows.reshape(-1).view(np.uint8)
         if len(data) == 0:
             return
         offset = self.offsets[name] + start * layout.row_bytes
@@ -172,5 +174,6 @@ def _filled(data: Array, offset: int) -> list[tuple[int, int]]:
     pages = data[lead : lead + count * PAGE].view(np.uint64).reshape(count, -1)
     used = np.flatnonzero(np.concatenate([[1], pages.max(1) > 0, [1]]))  # the ragged ends count as used
     holes = np.flatnonzero(np.diff(used) > LEAST_HOLE)
-    begins, ends = lead + (used[holes + 1] - 1) * PAGE, lead + used[holes] * PAGE
+    begins = lead + (used[holes + 1] - 1) * PAGE
+    ends = lead + used[holes] * PAGE
     return list(zip([0, *begins.tolist()], [*ends.tolist(), len(data)], strict=True))

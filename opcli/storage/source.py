@@ -98,9 +98,11 @@ class Source:
 
     def __init__(self, label: str, shape: Sequence[int], dtype: DType) -> None:
         check_type(label, dtype)
-        self.label, self.dtype = label, dtype
+        self.label = label
+        self.dtype = dtype
         self.shape: Shape = tuple(map(int, shape))
-        self.rows, self.width = self.shape[0] if self.shape else 1, math.prod(self.shape[1:])
+        self.rows = self.shape[0] if self.shape else 1
+        self.width = math.prod(self.shape[1:])
         self.row_bytes = self.width * dtype.itemsize
         self.nbytes = self.rows * self.row_bytes
         self.lod: Sequence[Source] = []
@@ -117,15 +119,15 @@ class Source:
         return self.read(index[0].start, index[0].stop, access)[(slice(None), *index[1:])]
 
     def merged(self, axes: int) -> "Source":
-        """With its first `axes` axes as one."""
+        """The tensor with its first `axes` axes as one."""
         return self if axes <= 1 else Merged(self, axes)
 
     def transposed(self) -> "Source | None":
-        """With its axes in reverse, if that is the order in which it lies."""
+        """The tensor with its axes in reverse, if that is the order in which it lies."""
         return None
 
     def ragged(self) -> "Source":
-        """With a LoD, if it was stored as lists that all have one length."""
+        """The tensor with a LoD, if it was stored as lists that all have one length."""
         return self
 
     def unwritten(self) -> int:
@@ -194,9 +196,16 @@ class View(Source):
 
     def __init__(self, inner: Source, shape: Sequence[int], dtype: DType) -> None:
         super().__init__(inner.label, shape, dtype)
-        self.inner, self.files, self.lod, self.sparse = inner, inner.files, inner.lod, inner.sparse
-        self.gap, self.concurrency, self.storage = inner.gap, inner.concurrency, inner.storage
-        self.in_memory, self.remote, self.is_direct = inner.in_memory, inner.remote, inner.is_direct
+        self.inner = inner
+        self.files = inner.files
+        self.lod = inner.lod
+        self.sparse = inner.sparse
+        self.gap = inner.gap
+        self.concurrency = inner.concurrency
+        self.storage = inner.storage
+        self.in_memory = inner.in_memory
+        self.remote = inner.remote
+        self.is_direct = inner.is_direct
 
     def unwritten(self) -> int:
         return self.inner.unwritten()
@@ -242,7 +251,8 @@ def boxes(shape: Shape, start: int, stop: int) -> Iterator[tuple[slice, ...]]:
 class Merged(View):
     def __init__(self, inner: Source, axes: int) -> None:
         super().__init__(inner, _merged_shape(inner.shape, axes), inner.dtype)
-        self._axes, self.is_direct = axes, False
+        self._axes = axes
+        self.is_direct = False
 
     def read(self, start: int, stop: int, access: Access = PLAIN) -> Array:
         parts = [self.inner.box(box, access) for box in boxes(self.inner.shape[: self._axes], start, stop)]
@@ -313,7 +323,8 @@ class Container:
     """It is one tensor, its first member, whose name need not be the one that is looked for."""
 
     def __init__(self, label: str, version: Version | None = None) -> None:
-        self.label, self.version = label, version
+        self.label = label
+        self.version = version
         self._sources: dict[str, Source] = {}
         self.derived: dict[str, Any] = {}
         """What its users have worked out from its members, for as long as it is open."""
@@ -321,7 +332,7 @@ class Container:
         self._spellings: dict[str, list[str]] | None = None
 
     def names(self) -> list[str]:
-        """Of its members, groups included."""
+        """The names of its members, groups included."""
         raise NotImplementedError
 
     def _open(self, name: str) -> Source:
@@ -410,7 +421,7 @@ class Container:
         return self.parent.root if self.parent else self
 
     def identity(self) -> int:
-        """Equal for two names of one group."""
+        """A number that is equal for two names of one group."""
         return id(self)
 
     def release(self) -> None:
@@ -471,7 +482,8 @@ class OneTensor(Container):
 
     def __init__(self, label: str, version: Version | None, name: str, source: Source) -> None:
         super().__init__(label, version)
-        self._name, self._source = name, source
+        self._name = name
+        self._source = source
 
     def names(self) -> list[str]:
         return [self._name]
@@ -487,7 +499,9 @@ class Selected(Container):
 
     def __init__(self, holder: Container, name: str) -> None:
         super().__init__(f"{holder.label}{'/' if holder.parent else ':'}{name}", holder.version)
-        self.parent, self._holder, parts = holder, holder, set(map(normal, sparse_names(name)))
+        self.parent = holder
+        self._holder = holder
+        parts = set(map(normal, sparse_names(name)))
         self._names = [
             name,
             *(other for other in holder.tensors() if normal(other) in parts or level_of(other, name, False)),

@@ -57,7 +57,7 @@ def levels_in(tensors: Container[str], owner: str) -> list[str]:
 
 
 def sparse_names(owner: str) -> tuple[str, str]:
-    """Of a row-sparse tensor's row numbers, and of its height."""
+    """The names of a row-sparse tensor's row numbers and of its height."""
     return f"{owner}@ROWS", f"{owner}@HEIGHT"
 
 

@@ -58,7 +58,7 @@ class TorchTensor:
 
 @dataclass(frozen=True)
 class SparseTensor:
-    """In PyTorch's COO layout."""
+    """A tensor in PyTorch's COO layout."""
 
     indices: TorchTensor
     values: TorchTensor
@@ -92,7 +92,7 @@ class NumpyType(Stateful):
         self._order = text_of(state[1])
 
     def dtype(self) -> DType:
-        """Any type but a plain one counts as objects."""
+        """The type, or `object` if it is not a plain one."""
         is_plain = re.fullmatch(r"b1|[iu][1248]|f(2|4|8|16)|c(8|16)|[SUV]\d{1,4}", self._code)
         return np.dtype(self._order + self._code if is_plain else object)
 

@@ -16,7 +16,8 @@ class Version:
     """With a descriptor, which it takes over, the file may be replaced: reads go on from the one that was opened."""
 
     def __init__(self, path: Path, fd: int | None = None) -> None:
-        self.path, self.fd = path, fd
+        self.path = path
+        self.fd = fd
         if fd is not None:
             weakref.finalize(self, os.close, fd)
         self.state = _state(os.stat(path if fd is None else fd))

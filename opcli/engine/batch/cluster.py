@@ -93,7 +93,7 @@ def _client(workers: int | None, address: str | None) -> Iterator[Any]:
 
 
 class _ClusterFailed(BaseException):
-    """It ends the batch, and not only one item of it."""
+    """A failure that ends the batch, and not only one item of it."""
 
 
 class _Dealer:
@@ -201,7 +201,7 @@ class _Dealer:
         return self.answers.pop(number)
 
     def _run_parts(self, request: Request, item: Item, orders: list[parts.PartOrder]) -> list[Any]:
-        """Of several refusals, that of the first rows is given."""
+        """Each part's answer. If several are refused, the first one's refusal is raised."""
         numbers = self.deal([Order(request, item, order) for order in orders])
         answers = []
         for number in numbers:

@@ -47,7 +47,9 @@ def prepare_file(request: Request, location: Location | None, files: Files) -> P
 
 def digest(prepared: Prepared) -> str:
     """A digest of all that the result comes from, as it was when it was opened."""
-    inputs, request, job = prepared.inputs, prepared.bound.request, prepared.bound.job
+    inputs = prepared.inputs
+    request = prepared.bound.request
+    job = prepared.bound.job
     places = []
     for container, name in (*inputs.members.values(), *inputs.lod_members):
         path_in_file = container.label.removeprefix(container.root.label)  # however the user spelt the file
@@ -99,7 +101,8 @@ def _up_to_date(path: Path, stamp: str, loss: str) -> Loss | None:
 @contextlib.contextmanager
 def _writing(prepared: Prepared, path: Path | None, stamp: str) -> Iterator[Sink]:
     """The output appears only if no file has changed meanwhile, and nothing else has taken its name."""
-    versions, bound = prepared.inputs.files, prepared.bound
+    versions = prepared.inputs.files
+    bound = prepared.bound
     found = path and output.state(path)
     layouts = results.layouts_of(bound)
     with (

@@ -34,7 +34,7 @@ class Report:
     input: str | None
     output: str | None = None
     status: str = "done"
-    """Or `up to date`, `skipped` or `refused`."""
+    """`done`, `up to date`, `skipped` or `refused`."""
     error: str | None = None
     device: str = ""
     threads: int = 0

@@ -18,7 +18,7 @@ from opcli.storage.urls import refuse_url
 @dataclass
 class Schedule:
     several: bool
-    """It is a batch, even if a pattern matched only one group."""
+    """Whether it is a batch, which it is even if a pattern matched only one group."""
     items: list[Item] = field(default_factory=list)
     settled: list[Report] = field(default_factory=list)
     """Inputs that were refused or skipped before the start."""

@@ -29,9 +29,9 @@ class Layers:
         weights = {found[1].lower(): member for path, member in members.items() if (found := WEIGHT.fullmatch(path))}
         self.by_stem: dict[str, list[Member]] = {}
         self.orphans: dict[int, dict[str, Member]] = {}
-        """Those without a weight, by their length and their name."""
+        """The biases without a weight, by their length and their name."""
         self.of_heads: dict[tuple[int, ...], dict[str, Member]] = {}
-        """Those of output layers, by the shape of the layer's weight and their name."""
+        """The biases of output layers, by the shape of the layer's weight and their name."""
         for path, member in members.items():
             if not (found := BIAS.fullmatch(path)):
                 continue
@@ -46,7 +46,7 @@ class Layers:
 
 
 def _length(member: Member) -> int:
-    """Of a vector, a row or a column. Anything else gives −1."""
+    """The length of a vector, a row or a column. Anything else gives −1."""
     shape = _shape(member) or ()
     return math.prod(shape) if len(shape) == 1 or (len(shape) == 2 and 1 in shape) else -1
 
@@ -67,7 +67,8 @@ def _layers_below(container: Container) -> Layers:
 
 def _biases_of(binding: Binding, bias: Tensor, table: Member) -> Iterator[Member]:
     """The vectors of the table's height that are named like a bias, unless another layer's weight owns them."""
-    container, shape = table.container, table.source.shape
+    container = table.container
+    shape = table.source.shape
     weight = WEIGHT.fullmatch(table.name)
     folder = binding.files.neighbours(container.version.path) if container.single and container.version else None
     for holder in filter(None, (container, folder)):

@@ -76,7 +76,8 @@ def bind_lod(
     binding: Binding, given: Mapping[str, Source], attrs: Mapping[str, Any]
 ) -> tuple[dict[str, Source], list[Offsets], list[Member]]:
     """The tensors, the data's checked LoD, and the members that hold it. Equal lists become a LoD if need be."""
-    operator, sources = binding.request.operator, dict(given)
+    operator = binding.request.operator
+    sources = dict(given)
     data = operator.inputs[0]
     if not data.lod:
         return sources, [], []

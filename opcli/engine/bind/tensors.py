@@ -55,7 +55,8 @@ class Binding:
         return members
 
     def _resolve(self, name: str, text: str) -> Member:
-        location, found = self.files.parse(text), self.main.locate(text) if self.main else None
+        location = self.files.parse(text)
+        found = self.main.locate(text) if self.main else None
         if not found and self.main and not os.path.exists(location.path):
             raise InputError(
                 f"--input {name}={text}: there is no such file, and no such dataset in {self.main.label}, "
@@ -110,7 +111,8 @@ class Binding:
         stand_ins = self._stand_ins()
         members = {}
         for tensor in operator.reads(self.request.grad):
-            name, found = tensor.name, self.explicit.get(Meaning(tensor.name))
+            name = tensor.name
+            found = self.explicit.get(Meaning(tensor.name))
             if not found and name in stand_ins:
                 found = self._search(stand_ins[name], (stand_ins[name],))
             elif not found and name not in self.left_out:

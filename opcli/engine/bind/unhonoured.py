@@ -59,7 +59,8 @@ def _is_neutral(attribute: Attribute, value: Any, data_axes: int) -> bool:
 
 
 def _check_names(binding: Binding, used: set[Member], data_axes: int) -> None:
-    request, operator = binding.request, binding.request.operator
+    request = binding.request
+    operator = binding.request.operator
     honoured = {name for each in _declared(operator) for name in _names(each)}
     ignored = [_affecting().get(normal(name)) for name in request.ignore]
     # A tensor that is bound from a dump may have its mask beside it.
@@ -69,7 +70,8 @@ def _check_names(binding: Binding, used: set[Member], data_axes: int) -> None:
         spelt = (name for key in _affecting() for name in container.spellings().get(key, ()))
         members = [name for name in spelt if not container.is_group(name) and Member(container, name) not in used]
         for name in (*members, *(name for name in container.attributes() if normal(name) in _affecting())):
-            declared, is_honoured = _affecting()[normal(name)], normal(name) in honoured
+            declared = _affecting()[normal(name)]
+            is_honoured = normal(name) in honoured
             if isinstance(declared, Attribute):
                 is_taken = is_honoured and (container not in dump or request.flags.get(declared.name) is not None)
                 read = container.value if name in members else container.attribute
@@ -99,7 +101,8 @@ def _check_config(binding: Binding, table: Member) -> Version | None:
     if not (found := table.container.config()):
         return None
     version, config = found
-    ignored, text = set(map(normal, binding.request.ignore)), config.get("text_config")
+    ignored = set(map(normal, binding.request.ignore))
+    text = config.get("text_config")
     for settings in (config, text if isinstance(text, dict) else {}):
         changing = {
             name: settings[name]
@@ -138,7 +141,8 @@ def _check_ignored(binding: Binding) -> None:
 
 def check(binding: Binding, members: Mapping[str, Member], used: set[Member], data_axes: int) -> set[Version]:
     """Returns the further files that were read for it."""
-    operator, files = binding.request.operator, set()
+    operator = binding.request.operator
+    files = set()
     _check_ignored(binding)
     _check_names(binding, used, data_axes)
     for tensor in operator.inputs:

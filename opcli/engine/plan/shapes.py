@@ -65,13 +65,15 @@ def fit(
     lead: Shape | None = None
     rest: Shape | None = None
     for name, spec in ((name, spec) for name, spec in specs.items() if tensors[name].shape != "*"):
-        tensor, shape = tensors[name], spec.shape
+        tensor = tensors[name]
+        shape = spec.shape
         first, *named = tensor.shape.removesuffix(" ...").split()
         is_open = tensor.shape.endswith("...")
         count = axes if tensor.role is ROW else 1
         is_a_row = len(shape) == 2 and shape[0] == 1 and shape[1] != 1  # as a column may have been saved
         start = 1 if is_a_row and count == 1 and not is_open and named in ([], ["1"]) else 0
-        front, tail = shape[start : start + count], shape[start + count :]
+        front = shape[start : start + count]
+        tail = shape[start + count :]
         is_counted = bool(front) and tensor.role in (ROW, SEQUENCE)
         guards[name] = (
             Guard(tensor.role, shape[:start], tail) if is_counted else Guard(Role.WHOLE, shape[:start], shape[start:])

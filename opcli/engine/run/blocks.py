@@ -122,14 +122,16 @@ def read(bound: Bound, sweep: Sweep, block: Block) -> Block:
     """Fill in the tensors that go by rows or by sequences."""
     for name, slot in sweep.reads.items():
         if slot.tensor.role in (ROW, SEQUENCE):
-            source, span = bound.sources[name], block.span(slot.tensor.role)
+            source = bound.sources[name]
+            span = block.span(slot.tensor.role)
             rows = range(span.start, min(span.stop + 1, source.rows)) if slot.ahead else span
             block[name] = read_rows(bound, name, rows, source.row_bytes > picks(bound.job, slot) * READ_AROUND)
     return block
 
 
 def whole(bound: Bound, name: str) -> Any:
-    slot, source = bound.program.slots[name], bound.sources[name]
+    slot = bound.program.slots[name]
+    source = bound.sources[name]
     if not (source.in_memory and source.dtype == slot.dtype):
         memory.require(source.rows * row_bytes(slot, source), f"{source.label}, which is held whole,")
     matrix = read_rows(bound, name, range(source.rows))

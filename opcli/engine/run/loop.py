@@ -72,7 +72,8 @@ class Loop:
         """Write the results that go by rows or by sequences, but for the sequences that `part` shares."""
         self._outcome = Outcome(self._device.name, seconds=self._device.seconds())
         self._shared = part.shared if part else frozenset()
-        sweeps, budget = self._bound.program.sweeps, self._bound.request.memory
+        sweeps = self._bound.program.sweeps
+        budget = self._bound.request.memory
         for number, sweep in enumerate(sweeps):
             later = {name for each in sweeps[number + 1 :] for name in each.reads}
             kept = {name: self._store(name, sink) for name in sweep.writes if name in later}
@@ -176,7 +177,9 @@ class Loop:
             indices.refuse(self._bound.job, partial(blocks.of_indices, self._bound), block, fault.item)
 
     def _end(self, sweep: Sweep, block: Block, wait: Callable[[], None], unplaced: list[str]) -> None:
-        job, program, outcome = self._bound.job, self._bound.program, self._outcome
+        job = self._bound.job
+        program = self._bound.program
+        outcome = self._outcome
         with self._refusing(sweep, block):
             wait()
         if self._bound.request.has_loss and isinstance(loss := block.get(program.operator.loss), np.ndarray):

@@ -28,7 +28,7 @@ def _used(rows: Array, height: int) -> Array:
     """The different values in [0, height), ascending."""
     if height <= MASK_RATIO * rows.size:
         used = np.zeros(height + 1, bool)
-        used[np.clip(rows, -1, height)] = True
+        used[np.minimum(np.maximum(rows, -1), height)] = True
         return np.flatnonzero(used[:-1])
     rows = distinct(rows).astype(np.int64, copy=False)
     return rows[slice(*rows.searchsorted([0, height]))]

@@ -98,7 +98,8 @@ def require_room(program: Program, job: Job) -> None:
 
 def narrowed(bound: Bound) -> Bound:
     """With the rows in use of each table that is remote, that is over the budget, or whose gradient is."""
-    program, budget = bound.program, bound.request.memory
+    program = bound.program
+    budget = bound.request.memory
 
     def is_large(name: str, source: Source) -> bool:
         gradient = program.outputs.get(name + GRAD)
@@ -132,7 +133,9 @@ def _slab_rows(bound: Bound, name: str) -> int | None:
 
 
 def _load(bound: Bound, name: str, launcher: Launcher, folder: Path | None) -> Any:
-    job, source, slot = bound.job, bound.sources[name], bound.program.inputs[name]
+    job = bound.job
+    source = bound.sources[name]
+    slot = bound.program.inputs[name]
     if slot.tensor.role is Role.TILED and launcher.module == "cpu" and (step := _slab_rows(bound, name)):
         return Streamed(bound, name, step, folder)
     rows = job.table_rows.get(name)

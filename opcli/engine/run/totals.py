@@ -12,14 +12,14 @@ from opcli.host import Array, Shape
 @dataclass(frozen=True)
 class Loss:
     rows: int = 0
-    """Those that count."""
+    """The rows that count."""
     sum: float = 0.0
     first_bad: list[int] | None = None
     """The position of the first row that made the sum NaN or infinite."""
 
     @staticmethod
     def of(values: Array, rows: int, first: int, lead: Shape) -> "Loss":
-        """For the losses from row `first` on, of all that the leading axes count."""
+        """The total of the losses from row `first` on. `lead` is the leading axes of all the rows."""
         with np.errstate(all="ignore"):
             if math.isfinite(total := float(values.sum(dtype=np.float64))):
                 return Loss(rows, total)

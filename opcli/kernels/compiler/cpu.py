@@ -13,17 +13,26 @@ from numba.core.compiler_lock import global_compiler_lock
 from opcli.host import named_dtype
 from opcli.kernels import LANES
 from opcli.kernels.compiler import functions, lanes, memory
+from opcli.kernels.compiler.layout import (
+    ALIGNED,
+    BYTE_ORDER,
+    C_CONTIGUOUS,
+    CHAR,
+    DATA,
+    DESCRIPTOR,
+    FLAGS,
+    ITEMSIZE,
+    KIND,
+    NDIM,
+    SHAPE,
+    TYPE,
+)
 from opcli.kernels.compiler.matrix import numba_type
 from opcli.kernels.compiler.vector import I32, I64, call
 from opcli.kernels.native import ENTRY, MISMATCH
 from opcli.kernels.signature import ArrayType, Kernel, Translator, TupleType, takes_range
 
 OBJECT, I8 = cgutils.voidptr_t, ir.IntType(8)
-# Offsets in the C structures of CPython and NumPy 2, which both keep stable for compiled extensions.
-HEAD = object.__basicsize__
-TYPE, DATA, NDIM, SHAPE, DESCRIPTOR, FLAGS = (HEAD + offset for offset in (-8, 0, 8, 16, 40, 48))
-KIND, CHAR, BYTE_ORDER, ITEMSIZE = (HEAD + offset for offset in (8, 9, 10, 24))
-C_CONTIGUOUS, ALIGNED = 0x1, 0x100
 
 
 def _inlined(function: Kernel) -> Any:
@@ -50,7 +59,9 @@ class _Unpacker:
     """Emits the code that turns Python objects into a kernel's arguments, or returns MISMATCH."""
 
     def __init__(self, context: Any, builder: Any, ndarray: Any) -> None:
-        self.context, self.builder, self.ndarray = context, builder, ndarray
+        self.context = context
+        self.builder = builder
+        self.ndarray = ndarray
         self.mismatch = builder.append_basic_block()
         with builder.goto_block(self.mismatch):
             builder.ret(call(builder, "PyLong_FromLongLong", OBJECT, I64(MISMATCH)))
@@ -71,7 +82,8 @@ class _Unpacker:
         self.require(self.field(item, NDIM, I32), I32(described.ndim))
         flags = I32(C_CONTIGUOUS | ALIGNED)
         self.require(self.builder.and_(self.field(item, FLAGS, I32), flags), flags)
-        descriptor, dtype = self.field(item, DESCRIPTOR, OBJECT), named_dtype(described.dtype)
+        descriptor = self.field(item, DESCRIPTOR, OBJECT)
+        dtype = named_dtype(described.dtype)
         self.require(self.field(descriptor, KIND, I8), I8(ord(dtype.kind)))
         self.require(self.field(descriptor, ITEMSIZE, I64), I64(dtype.itemsize))
         self.require(self.field(descriptor, BYTE_ORDER, I8), I8(ord(np.dtype("f4").newbyteorder().byteorder)), "!=")
@@ -82,7 +94,8 @@ class _Unpacker:
         return [self.field(item, DATA, I64), self.field(shape, 0, I64), columns]
 
     def unpack(self, item: Any, described: Any) -> Any:
-        builder, kind = self.builder, numba_type(described, LANES)
+        builder = self.builder
+        kind = numba_type(described, LANES)
         if isinstance(described, TupleType):
             is_tuple = call(
                 builder, "PyType_IsSubtype", I32, self.field(item, TYPE, OBJECT), self.symbol("PyTuple_Type")
@@ -107,14 +120,18 @@ class _Unpacker:
 def _entry_module(context: Any, compiled: Any, described: Sequence[Any], ranged: bool) -> Any:
     module = context.create_module(ENTRY)
     function = ir.Function(module, ir.FunctionType(OBJECT, [OBJECT, OBJECT, I64]), ENTRY)
-    builder, (ndarray, vector, count) = ir.IRBuilder(function.append_basic_block()), function.args
-    fault, state = cgutils.alloca_once_value(builder, I64(-1)), cgutils.alloca_once(builder, OBJECT)
-    unpacker, kinds = _Unpacker(context, builder, ndarray), (bool, int, int, *described)
+    builder = ir.IRBuilder(function.append_basic_block())
+    ndarray, vector, count = function.args
+    fault = cgutils.alloca_once_value(builder, I64(-1))
+    state = cgutils.alloca_once(builder, OBJECT)
+    unpacker = _Unpacker(context, builder, ndarray)
+    kinds = (bool, int, int, *described)
     unpacker.require(count, I64(len(kinds)))
     release, start, stop, *args = (
         unpacker.unpack(unpacker.field(vector, 8 * at, OBJECT), kind) for at, kind in enumerate(kinds)
     )
-    callee, signature = context.declare_function(module, compiled.fndesc), compiled.signature
+    callee = context.declare_function(module, compiled.fndesc)
+    signature = compiled.signature
 
     def run(*span: Any) -> Any:
         return context.call_conv.call_function(builder, callee, signature.return_type, signature.args, [*span, *args])[
@@ -141,12 +158,16 @@ def _entry_module(context: Any, compiled: Any, described: Sequence[Any], ranged:
 
 
 def object_code(kernel: Kernel, described: Sequence[Any]) -> bytes:
-    typing, context, flags = registry.cpu_target.typing_context, registry.cpu_target.target_context, compiler.Flags()
+    typing = registry.cpu_target.typing_context
+    context = registry.cpu_target.target_context
+    flags = compiler.Flags()
     flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = flags.no_rewrites = flags.forceinline = True
-    flags.nrt, flags.error_model = False, "numpy"
-    library, ranged = context.codegen().create_library(kernel.__name__), takes_range(kernel)
+    flags.nrt = False
+    flags.error_model = "numpy"
+    library = context.codegen().create_library(kernel.__name__)
+    ranged = takes_range(kernel)
     library.enable_object_caching()
-    args = (*[types.int64] * (1 + ranged), *(numba_type(each, LANES) for each in described))
+    args = (*[types.int64] * (2 if ranged else 1), *(numba_type(each, LANES) for each in described))
     with global_compiler_lock:
         compiled = compiler.compile_extra(typing, context, _translator().copy(kernel), args, None, flags, {}, library)
         library.add_ir_module(_entry_module(context, compiled, described, ranged))

@@ -24,7 +24,8 @@ class Lanes:
     """An LLVM vector of floats. Each operation appends an instruction."""
 
     def __init__(self, builder: Any, value: Any) -> None:
-        self.builder, self.value = builder, value
+        self.builder = builder
+        self.value = value
         self.single = isinstance(value.type.element, ir.FloatType)
         self.info: np.finfo[Any] = np.finfo(np.dtype("f4" if self.single else "f8"))
 
@@ -53,7 +54,8 @@ class Lanes:
         return self._new(self.builder.select(mask, self._value(yes), self._value(no)))
 
     def fma(self, factor: Operand, term: Operand) -> "Lanes":
-        name, kind = f"llvm.fmuladd.{suffix(self.value.type)}", self.value.type
+        name = f"llvm.fmuladd.{suffix(self.value.type)}"
+        kind = self.value.type
         return self._new(call(self.builder, name, kind, self.value, self._value(factor), self._value(term)))
 
     def polynomial(self, coefficients: list[float]) -> "Lanes":

@@ -8,22 +8,20 @@ import math
 from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
-from unittest import mock
 
 import numpy as np
 from cuda.bindings import nvjitlink
 from llvmlite import ir
 from numba import cuda
 from numba.core import cgutils, types
-from numba.cuda import dispatcher
 from numba.extending import intrinsic
 
 from opcli.kernels.compiler import lanes, memory
 from opcli.kernels.compiler.matrix import address, numba_type
+from opcli.kernels.compiler.numba_cuda_internals import compiling_for
 from opcli.kernels.compiler.vector import I32, I64
 from opcli.kernels.signature import Kernel, Translator
 
-vars(np).setdefault("row_stack", np.vstack)  # numba-cuda 0.30 cannot compile without this alias, which NumPy 2.5 drops
 WARP, MOST_THREADS = 32, 1024
 SHARED = 3  # the address space
 
@@ -31,7 +29,8 @@ SHARED = 3  # the address space
 def _lane_by_lane(function: Callable[[float], float]) -> Any:
     def typer(typing: Any, x: Any) -> Any:
         def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-            scalar, result = context.get_function(function, x.dtype(x.dtype)), args[0]
+            scalar = context.get_function(function, x.dtype(x.dtype))
+            result = args[0]
             for at in map(I32, range(x.lanes)):
                 result = builder.insert_element(result, scalar(builder, [builder.extract_element(args[0], at)]), at)
             return result
@@ -54,7 +53,8 @@ def atomic_add(typing: Any, array: Any, row: Any, column: Any, value: Any) -> An
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         at = builder.ptrtoint(address(builder, array, *args[:3]), I64)
-        text, constraints = f"atom.global.add.{kind} $0, [$1], $2;", f"={register},l,{register},~{{memory}}"
+        text = f"atom.global.add.{kind} $0, [$1], $2;"
+        constraints = f"={register},l,{register},~{{memory}}"
         return _assembly(builder, text, constraints, args[3].type, at, args[3])
 
     return array.dtype(array, types.int64, types.int64, array.dtype), emit
@@ -68,7 +68,8 @@ def _board(typing: Any, value: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         if "board" not in builder.module.globals:
             board = ir.GlobalVariable(builder.module, ir.ArrayType(I64, MOST_THREADS), "board", addrspace=SHARED)
-            board.linkage, board.initializer = "linkonce_odr", ir.Constant(board.value_type, ir.Undefined)
+            board.linkage = "linkonce_odr"
+            board.initializer = ir.Constant(board.value_type, ir.Undefined)
         generic = builder.addrspacecast(builder.module.globals["board"], ir.ArrayType(I64, MOST_THREADS).as_pointer())
         return builder.bitcast(generic, context.get_value_type(result))
 
@@ -87,9 +88,9 @@ def exchange(value: Any, partner: int) -> Any:
         return cuda.shfl_sync(_team_mask(), value, np.int32(cuda.laneid - cuda.threadIdx.x + partner))
     board = _board(value)
     board[cuda.threadIdx.x] = value
-    cuda.syncthreads()
+    cuda.syncthreads()  # so that no thread reads a place before its partner has written it
     theirs = board[partner]
-    cuda.syncthreads()
+    cuda.syncthreads()  # so that no thread's next exchange overwrites a place before it has been read
     return theirs
 
 
@@ -143,8 +144,7 @@ def ptx(kernel: Kernel, described: Sequence[Any], count: int, threads: int, capa
             item += np.int64(cuda.gridDim.x) * cuda.blockDim.y
 
     signature = types.int64, types.int64, types.Tuple([numba_type(each, count) for each in described])
-    # numba-cuda asks the current card what to compile a called function for, and opcli does not tell it of cards.
-    with mock.patch.object(dispatcher, "get_current_device", lambda: mock.Mock(compute_capability=capability)):
+    with compiling_for(capability):
         code = cuda.compile_ptx(entry, signature, cc=capability, launch_bounds=threads)[0]
     mangled = code.partition(".entry ")[2].partition("(")[0]
     return code.replace(mangled, f"opcli_{kernel.__name__}").encode()

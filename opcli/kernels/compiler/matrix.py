@@ -19,10 +19,12 @@ SCALARS = {int: types.int64, float: types.float64, bool: types.boolean}
 
 
 class Matrix(types.Type):
-    """One axis counts as a column."""
+    """An array in a kernel. One with a single axis counts as a column."""
 
     def __init__(self, stored: str, ndim: int, lanes: int) -> None:
-        self.stored, self.ndim, self.lanes = stored, ndim, lanes
+        self.stored = stored
+        self.ndim = ndim
+        self.lanes = lanes
         self.raw = getattr(types, "uint16" if stored in HALVES else "uint8" if stored == "bool" else stored)
         self.dtype = types.float32 if stored in HALVES else self.raw
         self.itemsize = self.raw.bitwidth // 8
@@ -64,7 +66,8 @@ def address(builder: Any, matrix: Matrix, value: Any, row: Any, column: Any) -> 
 
 
 def _float16(context: Any, builder: Any, bits: Any) -> Any:
-    single, words = like(bits.type, ir.FloatType()), like(bits.type, I32)
+    single = like(bits.type, ir.FloatType())
+    words = like(bits.type, I32)
     if on_gpu(builder):
         convert = ir.InlineAsm(ir.FunctionType(ir.FloatType(), [ir.IntType(16)]), "cvt.f32.f16 $0, $1;", "=f,h")
         if not isinstance(bits.type, ir.VectorType):

@@ -39,7 +39,8 @@ def _load_in_words(builder: Any, pointer: Any, raw: Any) -> Any:
 
 def _emit_load(context: Any, builder: Any, signature: Any, args: Any) -> Any:
     """With a fourth argument, which fills the lanes past it, the load stops at the end of the row."""
-    matrix, result = signature.args[0], signature.return_type
+    matrix = signature.args[0]
+    result = signature.return_type
     pointer, left, align = _locate(builder, signature, args)
     raw = Vector(matrix.raw, matrix.lanes).llvm
     if on_gpu(builder) and matrix.itemsize == 2 and matrix.lanes == 8:
@@ -49,12 +50,14 @@ def _emit_load(context: Any, builder: Any, signature: Any, args: Any) -> Any:
     # A load that stays inside the array may pass the row's end. Masked loads are slow, and scalar for 16 bits.
     rows_after = builder.sub(builder.sub(builder.extract_value(args[0], 1), args[1]), I64(1))
     room = builder.add(left, builder.mul(rows_after, builder.extract_value(args[0], 2)))
-    slot, fill = cgutils.alloca_once(builder, result.llvm), broadcast(builder, args[3], matrix.lanes)
+    slot = cgutils.alloca_once(builder, result.llvm)
+    fill = broadcast(builder, args[3], matrix.lanes)
     with builder.if_else(builder.icmp_signed(">=", left, I64(matrix.lanes)), likely=True) as (whole, part):
         with whole:
             builder.store(widen(context, builder, matrix, builder.load(pointer, align=align)), slot)
         with part:
-            mask, bits = _first_lanes(builder, left, matrix.lanes), cgutils.alloca_once(builder, raw)
+            mask = _first_lanes(builder, left, matrix.lanes)
+            bits = cgutils.alloca_once(builder, raw)
             with builder.if_else(builder.icmp_signed(">=", room, I64(matrix.lanes)), likely=True) as (inside, last):
                 with inside:
                     builder.store(builder.load(pointer, align=align), bits)
@@ -94,7 +97,8 @@ def _storing(stops: bool, past_cache: bool = False) -> Callable[..., None]:
             with whole:
                 builder.store(vector, pointer, align=align)
             with part:
-                name, mask = f"llvm.masked.store.{suffix(vector.type)}.p0", _first_lanes(builder, left, matrix.lanes)
+                name = f"llvm.masked.store.{suffix(vector.type)}.p0"
+                mask = _first_lanes(builder, left, matrix.lanes)
                 call(builder, name, ir.VoidType(), vector, pointer, I32(align), mask)
 
     return emit
@@ -107,7 +111,9 @@ def _store(emit: Callable[..., None]) -> Any:
     return intrinsic(store)
 
 
-store, store_whole, stream = _store(_storing(True)), _store(_storing(False)), _store(_storing(False, True))
+store = _store(_storing(True))
+store_whole = _store(_storing(False))
+stream = _store(_storing(False, True))
 
 
 @intrinsic

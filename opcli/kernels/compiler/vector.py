@@ -29,7 +29,8 @@ def like(model: Any, element: Any) -> Any:
 
 class Vector(types.Type):
     def __init__(self, dtype: Any, lanes: int) -> None:
-        self.dtype, self.lanes = types.unliteral(dtype), lanes
+        self.dtype = types.unliteral(dtype)
+        self.lanes = lanes
         super().__init__(f"Vector({self.dtype}, {lanes})")
 
     @property

@@ -25,7 +25,10 @@ class Allocation:
 
     def __init__(self, card: "Card", size: int, stream: int) -> None:
         step = max(1 << size.bit_length() >> 4, 512)  # eight sizes for each doubling
-        self.card, self.stream, self.size, self.address = card, stream, max(size + -size % step, step), 0
+        self.card = card
+        self.stream = stream
+        self.size = max(size + -size % step, step)
+        self.address = 0
         try:
             self.address = card.idle[stream, self.size].pop()
         except (KeyError, IndexError):
@@ -42,7 +45,8 @@ class Allocation:
 
 class Card:
     def __init__(self, driver: Driver) -> None:
-        self.driver, self.name = driver, f"gpu ({driver.name})"
+        self.driver = driver
+        self.name = f"gpu ({driver.name})"
         self.idle: dict[tuple[int, int], list[int]] = {}
         self.launches: dict[Any, Launch] = {}
         self.events: list[int] = []
@@ -69,7 +73,7 @@ class Card:
             return self.driver.allocate(size, pinned)
 
     def event(self) -> int:
-        """Its user appends it to `events` when done."""
+        """An event, which the caller appends to `events` when done with it."""
         try:
             return self.events.pop()
         except IndexError:
@@ -100,9 +104,13 @@ class DeviceArray:
     __slots__ = "address", "card", "dtype", "owner", "shape", "stream"
 
     def __init__(self, address: int, shape: Shape, dtype: DType, owner: Any, card: Card, stream: int) -> None:
-        self.address, self.shape, self.dtype, self.owner, self.card = address, shape, dtype, owner, card
+        self.address = address
+        self.shape = shape
+        self.dtype = dtype
+        self.owner = owner
+        self.card = card
         self.stream = stream
-        """On which it is written."""
+        """The stream on which the array is written."""
 
     ndim = property(lambda self: len(self.shape))
     size = property(lambda self: math.prod(self.shape))
@@ -113,7 +121,8 @@ class DeviceArray:
         return self.shape[0]
 
     def __getitem__(self, rows: slice) -> "DeviceArray":
-        (start, stop, _), rest = rows.indices(self.shape[0]), self.shape[1:]
+        start, stop, _ = rows.indices(self.shape[0])
+        rest = self.shape[1:]
         address = self.address + start * math.prod(rest) * self.dtype.itemsize
         return DeviceArray(address, (max(stop - start, 0), *rest), self.dtype, self.owner, self.card, self.stream)
 
@@ -127,7 +136,8 @@ class DeviceArray:
         return DeviceArray(self.address, self.shape, dtype, self.owner, self.card, self.stream)
 
     def copy_to_host(self) -> Array:
-        host, driver = np.empty(self.shape, self.dtype), self.card.driver
+        host = np.empty(self.shape, self.dtype)
+        driver = self.card.driver
         if host.size:
             with driver:
                 driver.download(host.ctypes.data, self.address, host.nbytes, self.stream)

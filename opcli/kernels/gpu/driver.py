@@ -26,7 +26,7 @@ class Variant(NamedTuple):
     types: tuple[Any, ...]
     lanes: int
     threads: int
-    """In a block, at most."""
+    """The most threads in a block."""
 
 
 class Product(NamedTuple):
@@ -86,13 +86,18 @@ def load_library() -> Any:
 class Driver:
     """One card, in its primary context, which PyTorch and CuPy use too."""
 
-    warp, block, most_threads = 32, 256, 1024
+    warp = 32
+    block = 256
+    most_threads = 1024
     is_real = True
 
     def __init__(self, ordinal: int, api: Any) -> None:
-        self.api, self.ordinal, self._parameters = api, ordinal, _Parameters()
+        self.api = api
+        self.ordinal = ordinal
+        self._parameters = _Parameters()
         _checked(api.cuInit(0))
-        device, kinds = _checked(api.cuDeviceGet(ordinal)), api.CUdevice_attribute
+        device = _checked(api.cuDeviceGet(ordinal))
+        kinds = api.CUdevice_attribute
 
         def attribute(name: str) -> int:
             return int(_checked(api.cuDeviceGetAttribute(getattr(kinds, f"CU_DEVICE_ATTRIBUTE_{name}"), device)))
@@ -178,7 +183,9 @@ class Driver:
         with phase("compile"), building:
             module = _checked(self.api.cuModuleLoadData(self.image(kernel, variant)))
             function = _checked(self.api.cuModuleGetFunction(module, b"opcli_" + kernel.__name__.encode()))
-        pack, room, launch = struct.Struct(layout).pack_into, self._parameters, self.api.cuLaunchKernel
+        pack = struct.Struct(layout).pack_into
+        room = self._parameters
+        launch = self.api.cuLaunchKernel
 
         def run(blocks: int, team: int, teams: int, stream: int, values: Sequence[Any]) -> None:
             pack(room.values, 0, *values)
@@ -204,7 +211,8 @@ class Driver:
         if not hasattr(self._blas, "handle"):
             self._blas.handle = cublas.create()
         gemm, real = (cublas.sgemm, ctypes.c_float) if dtype == "float32" else (cublas.dgemm, ctypes.c_double)
-        alpha, scale = real(1), real(beta)
+        alpha = real(1)
+        scale = real(beta)
         # CuPy sets the handle to its own current stream before each product, so ours must be that one.
         with streams.from_external(_ForeignStream(stream)):
             # cuBLAS is column-major, so it computes cᵀ = op(b)ᵀ·op(a)ᵀ.

@@ -49,20 +49,23 @@ class FaultCell:
         self.value[0] = -1
 
     def check(self) -> None:
-        """Once the kernels are done."""
+        """Raise the fault that was noted, if any. The kernels must be done."""
         if (item := int(self.value[0])) >= 0:
             self.value[0] = -1
             raise Fault(item)
 
 
-class Stream(Launcher):
-    """It is used inside `with card.driver`."""
+class StreamLauncher(Launcher):
+    """The launcher for one stream of a card. It is used inside `with card.driver`."""
 
-    module, panel_bytes = "cuda", 256 << 20
+    module = "cuda"
+    panel_bytes = 256 << 20
     array_type = DeviceArray
 
     def __init__(self, card: Card, stream: int) -> None:
-        self.card, self.driver, self.stream = card, card.driver, stream
+        self.card = card
+        self.driver = card.driver
+        self.stream = stream
         with self.driver:
             self.fault = FaultCell(card)
         self.spans: list[tuple[int, int]] | None = None
@@ -70,7 +73,8 @@ class Stream(Launcher):
 
     @contextmanager
     def _timed(self) -> Iterator[None]:
-        start, stop = self.card.event(), self.card.event()
+        start = self.card.event()
+        stop = self.card.event()
         self.driver.record(start, self.stream)
         yield
         self.driver.record(stop, self.stream)
@@ -97,7 +101,8 @@ class Stream(Launcher):
             return
         driver = self.driver
         threads = driver.block if team <= driver.block else driver.most_threads
-        values, kinds = [items, self.fault.memory.address], [kernel, lanes, threads]
+        values = [items, self.fault.memory.address]
+        kinds = [kernel, lanes, threads]
         _flatten(args, values, kinds)
         if (launch := self.card.launches.get(key := tuple(kinds))) is None:
             layout = "".join("d" if type(value) is float else "q" for value in values)
@@ -165,9 +170,9 @@ class Stream(Launcher):
         self.fault.check()
 
 
-def stream_of(card: Card, stream: int) -> Stream:
+def stream_of(card: Card, stream: int) -> StreamLauncher:
     """Each thread keeps its own launchers, as each has a cell for faults."""
-    kept: dict[Any, Stream] = vars(_kept)
+    kept: dict[Any, StreamLauncher] = vars(_kept)
     if (found := kept.get((card, stream))) is None:
-        found = kept[card, stream] = Stream(card, stream)
+        found = kept[card, stream] = StreamLauncher(card, stream)
     return found

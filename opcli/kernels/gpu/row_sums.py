@@ -56,7 +56,7 @@ class Table(NamedTuple):
     sums: Matrix
     bias: Matrix
     spill: Matrix
-    """Its last column is the bias's."""
+    """The sums. Their last column is the bias's."""
 
 
 def count_picks(item: int, slots: Matrix, groups: Groups) -> None:
@@ -111,8 +111,11 @@ def sort_picks(pick: int, picks: Picks, groups: Groups) -> None:
 def add_run(run: int, x: Matrix, groups: Groups, table: Table) -> None:
     if run >= groups.used[0] & LOW:
         return
-    slot, begin, width = groups.runs[run, 0], groups.runs[run, 1], x.shape[1]
-    end, is_busy = min(begin + RUN, groups.places[slot, START] + groups.counts[slot]), groups.counts[slot] > RUN
+    slot = groups.runs[run, 0]
+    begin = groups.runs[run, 1]
+    width = x.shape[1]
+    end = min(begin + RUN, groups.places[slot, START] + groups.counts[slot])
+    is_busy = groups.counts[slot] > RUN
     for c in range(rank() * LANES, width, team() * LANES):
         total = cast(0, table.sums) if is_busy else load(table.sums, slot, c)
         for k in range(begin, end):
@@ -142,7 +145,9 @@ def fold_spill(row: int, groups: Groups, table: Table) -> None:
 
 class GroupedRowSums:
     def __init__(self, gpu: Launcher, rows: int, width: int, dtype: Any) -> None:
-        self.gpu, self.sums, self.bias = gpu, gpu.zeros((rows, width), dtype), gpu.zeros((rows, 1), dtype)
+        self.gpu = gpu
+        self.sums = gpu.zeros((rows, width), dtype)
+        self.bias = gpu.zeros((rows, 1), dtype)
 
     def add(self, picks: Picks, keys: Any = None) -> None:
         step = max(2**30 // max(picks.slots.shape[1], 1), 1)  # so that int32 counts them
@@ -152,7 +157,10 @@ class GroupedRowSums:
             self._add(Picks(slots[rows], weights[rows], *((x[rows], None) if sources is None else (x, sources[rows]))))
 
     def _add(self, picks: Picks) -> None:
-        gpu, count, (height, width), warp = self.gpu, picks.slots.size, self.sums.shape, self.gpu.team_for(32)
+        gpu = self.gpu
+        count = picks.slots.size
+        height, width = self.sums.shape
+        warp = self.gpu.team_for(32)
         busy = min(count // (RUN + 1), height)
         runs = min(count, height + count // RUN)
         groups = Groups(

@@ -33,9 +33,12 @@ class _Vector(np.ndarray):
 
 class _Matrix:
     def __init__(self, address: int, rows: int, columns: int, dtype: str | None) -> None:
-        self.is_present, self.address, self.shape = dtype is not None, address, (rows, columns)
+        self.is_present = dtype is not None
+        self.address = address
+        self.shape = (rows, columns)
         self.values = _view(address, self.shape, dtype or "u1")
-        self.itemsize, is_half = self.values.itemsize, dtype in ("float16", "bfloat16")
+        self.itemsize = self.values.itemsize
+        is_half = dtype in ("float16", "bfloat16")
         self.type: Any = np.float32 if is_half else self.values.dtype.type
 
     def __len__(self) -> int:
@@ -96,7 +99,9 @@ def _rebuild(described: Any, values: Iterator[Any]) -> Any:
 class Simulator(Driver):
     """Everything happens at once, in the host's memory."""
 
-    name, memory, is_real = "simulator", 1 << 40, False
+    name = "simulator"
+    memory = 1 << 40
+    is_real = False
     warp = block = most_threads = 1
     most_blocks = 2
 
@@ -147,7 +152,9 @@ class Simulator(Driver):
         body = Translator(_primitives(variant.lanes), constants, lambda function: function).copy(kernel)
 
         def run(blocks: int, team: int, teams: int, stream: int, values: Sequence[Any]) -> None:
-            items, fault, rest = values[0], values[1], iter(values[2:])
+            items = values[0]
+            fault = values[1]
+            rest = iter(values[2:])
             args = [_rebuild(each, rest) for each in variant.types]
 
             @cuda.jit

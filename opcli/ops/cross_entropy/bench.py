@@ -21,7 +21,8 @@ WORKLOADS = (
 
 
 def with_numpy(t: Tensors, attrs: Attrs) -> Peer | None:
-    x, at = t["X"], (np.arange(len(t["X"]))[:, None], t["Label"])
+    x = t["X"]
+    at = (np.arange(len(t["X"]))[:, None], t["Label"])
 
     def gradient() -> list[Array]:
         dx = np.zeros(x.shape, x.dtype)

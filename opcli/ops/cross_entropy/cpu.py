@@ -13,7 +13,7 @@ TILE = 32 * LANES  # rows
 
 
 def forward(start: int, stop: int, x: Matrix, targets: Targets, strict: bool, y: Matrix) -> int:
-    """Over tiles. `y` is one row."""
+    """An item is a tile of rows. `y` is one row."""
     for top in range(start * TILE, stop * TILE, TILE):
         bottom = min(top + TILE, len(x))
         for i in range(top, bottom):
@@ -32,5 +32,6 @@ class Forward(portable.Forward):
     def __call__(self, block: Block) -> None:
         if self.plan.attrs["soft_label"]:
             return super().__call__(block)
-        x, y = block["X"], block["Y"].reshape(1, -1)
+        x = block["X"]
+        y = block["Y"].reshape(1, -1)
         self.launcher.run(forward, -(-len(x) // TILE), 128 * TILE, x, block.targets, not self.plan.compat, y)

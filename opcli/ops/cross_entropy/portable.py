@@ -16,10 +16,11 @@ AHEAD = 48  # rows
 
 
 def is_bad(i: int, x: Matrix, targets: Targets, strict: bool) -> bool:
-    """For a row that counts."""
+    """Whether a row that counts has a bad label, or no probability at its label."""
     if i + AHEAD < len(x):
         prefetch(x, i + AHEAD, targets.labels[i + AHEAD, 0])
-    label, real = targets.labels[i, 0], type_of(x)
+    label = targets.labels[i, 0]
+    real = type_of(x)
     return label < 0 or label >= x.shape[1] or (strict and (x[i, label] < real(0) or x[i, label] > real(MOST_PROBABLE)))
 
 
@@ -47,7 +48,9 @@ def soft(
     i: int, x: Matrix, weights: Matrix, targets: Targets, strict: bool, dy: Matrix, out: Matrix, grad: bool
 ) -> bool:
     """`out` is the loss, or with `grad` the gradient for `dy`."""
-    live, bad, loss = counts(targets, i), False, cast(cast(0, x), np.float64)
+    live = counts(targets, i)
+    bad = False
+    loss = cast(cast(0, x), np.float64)
     for c in range(rank() * LANES, x.shape[1], team() * LANES):
         p, weight = (load(x, i, c, 1), load(weights, i, c)) if live else (cast(1, x), cast(0, x))
         bad |= strict and any_of((p < 0) | (p > MOST_PROBABLE))
@@ -65,7 +68,8 @@ def soft(
 
 class Forward(Pass[Launcher]):
     def __call__(self, block: Block) -> None:
-        x, strict = block["X"], not self.plan.compat
+        x = block["X"]
+        strict = not self.plan.compat
         if self.plan.attrs["soft_label"]:
             args = x, block["Label"], block.targets, strict, block["Y"], block["Y"], False
             return self.launcher.run_rows(soft, len(x), (x, block["Label"]), *args)
@@ -74,7 +78,9 @@ class Forward(Pass[Launcher]):
 
 class Gradient(Pass[Launcher]):
     def __call__(self, block: Block) -> None:
-        x, dx, strict = block["X"], block["X@GRAD"], not self.plan.compat
+        x = block["X"]
+        dx = block["X@GRAD"]
+        strict = not self.plan.compat
         if self.plan.attrs["soft_label"]:
             args = x, block["Label"], block.targets, strict, block["Y@GRAD"], dx, True
             return self.launcher.run_rows(soft, len(x), (x, block["Label"], dx), *args)

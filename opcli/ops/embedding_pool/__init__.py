@@ -34,7 +34,8 @@ def infer(specs: Specs) -> Inferred:
 
 
 def table_rows(job: Job, block: Block) -> Array:
-    ids, padding = block["Ids"], job.attrs["padding_idx"]
+    ids = block["Ids"]
+    padding = job.attrs["padding_idx"]
     ids = np.where(block["Mask"] != 0, ids, -1) if "Mask" in block else ids
     return ids if padding is None else ids[ids != padding]
 

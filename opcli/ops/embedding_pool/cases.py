@@ -15,7 +15,8 @@ def _batch(rng: Rng, lengths: list[int] | Array, height: int, width: int, weight
 
 def cases(rng: Rng) -> Iterator[Case]:
     for pooltype in POOLTYPES:
-        name, attrs = pooltype.lower(), {"pooltype": pooltype}
+        name = pooltype.lower()
+        attrs = {"pooltype": pooltype}
         yield Case(f"{name}-empty-sequences", _batch(rng, [0, 3, 0, 1, 8, 0], 9, 5), {**attrs, "pad_value": 2.5})
         padded = changed(_batch(rng, [4, 2, 6], 5, 3), "Ids", [0, 3, 4, 5, 9], 2)
         yield Case(f"{name}-padding-idx", padded, {**attrs, "padding_idx": 2, "is_sparse": pooltype in ("SUM", "MAX")})
@@ -33,8 +34,10 @@ def cases(rng: Rng) -> Iterator[Case]:
 
 
 def random(rng: Rng) -> Case:
-    width, pooltype = size(rng, 600), str(rng.choice(POOLTYPES))
-    lengths, height = random_lengths(rng, size(rng, 40_000 // width)), size(rng, 30_000 // width)
+    width = size(rng, 600)
+    pooltype = str(rng.choice(POOLTYPES))
+    lengths = random_lengths(rng, size(rng, 40_000 // width))
+    height = size(rng, 30_000 // width)
     attrs = {"pooltype": pooltype, "is_sparse": rng.random() < 0.4} | ({"padding_idx": 0} if rng.random() < 0.4 else {})
     return Case("random", _batch(rng, lengths, height, width, pooltype == "SUM" and rng.random() < 0.5), attrs)
 

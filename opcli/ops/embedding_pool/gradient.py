@@ -18,7 +18,9 @@ TILE = 256  # rows
 
 def assign(item: int, rows: Rows, cut: Cut, roots: int, picks: Picks, dy: Matrix, dweights: Matrix) -> bool:
     """Write each row's term of the table's gradient, and the gradient of its weight."""
-    (s, begin, end), real, bad = span(cut, item), type_of(dy), False
+    s, begin, end = span(cut, item)
+    real = type_of(dy)
+    bad = False
     if s < 0:
         return False
     share = real(1) / divisor(real(length(cut, s)), roots, real(1))
@@ -29,7 +31,8 @@ def assign(item: int, rows: Rows, cut: Cut, roots: int, picks: Picks, dy: Matrix
             picks.sources[r] = s
         bad |= slot == BAD
     for r in range(begin, end if present(dweights) else begin):
-        slot, products = source(rows, r), cast(0, dy)
+        slot = source(rows, r)
+        products = cast(0, dy)
         for c in range(rank() * LANES, dy.shape[1] if slot >= 0 else 0, team() * LANES):
             products = fma(load(rows.values, slot, c), load(dy, s, c), products)
         value = team_sum(total(products))
@@ -45,17 +48,21 @@ class Gradient(Pooling):
             self.sums = self.launcher.row_sums(self.job.rows_held("W"), self.plan["D"], self.plan.dtype)
 
     def __call__(self, block: Block) -> None:
-        launcher, count, dy = self.launcher, len(block.rows), block["Out@GRAD"]
+        launcher = self.launcher
+        count = len(block.rows)
+        dy = block["Out@GRAD"]
         # A GPU checks the offsets as it goes, and bad ones would leave rows without a pick.
         room = launcher.empty if launcher.module == "cpu" else launcher.zeros
-        slots, weights = room((count, 1), np.int64), room((count, 1), self.plan.dtype)
+        slots = room((count, 1), np.int64)
+        weights = room((count, 1), self.plan.dtype)
         roots = ROOTS.get(self.plan.attrs["pooltype"])
         if roots is None:  # each column has a row of its own, so the looked-up rows' gradient is written out
             picks = Picks(slots, weights, launcher.zeros((count, dy.shape[1]), self.plan.dtype))
             self.route(block, picks.x)
         else:
             picks = Picks(slots, weights, dy, room((count,), np.int64))
-        cut, rows = self.cut(block, TILE, TILE), self.rows(block)
+        cut = self.cut(block, TILE, TILE)
+        rows = self.rows(block)
         args = rows, cut, roots or 0, picks, dy, block.get("Weights@GRAD")
         launcher.run_rows(assign, cut.slots + len(dy), (dy, rows.values), *args)
         if "W@GRAD" in self.plan.outputs and count:

@@ -11,7 +11,8 @@ from opcli.ops.sequence_pool import reference as pool
 def _looked_up(t: Tensors, attrs: Attrs) -> tuple[Array, Array, Array, Tensors]:
     """The rows that count, their ids and weights, and sequence-pool's inputs."""
     rows = np.flatnonzero(t["Ids"][:, 0] != attrs["padding_idx"])
-    ids, weights = t["Ids"][rows, 0], t["Weights"][rows] if "Weights" in t else np.ones((len(rows), 1))
+    ids = t["Ids"][rows, 0]
+    weights = t["Weights"][rows] if "Weights" in t else np.ones((len(rows), 1))
     return rows, ids, weights, {"X": t["W"][ids] * weights, "X@LOD0": np.searchsorted(rows, t["Ids@LOD0"])}
 
 
@@ -26,7 +27,8 @@ def forward(t: Tensors, attrs: Attrs, compat: bool) -> Tensors:
 def gradient(t: Tensors, attrs: Attrs, compat: bool) -> Tensors:
     rows, ids, weights, inner = _looked_up(t, attrs)
     slopes = pool.gradient(inner | {"Out@GRAD": t["Out@GRAD"]}, attrs, compat)["X@GRAD"]
-    dw, dweights = np.zeros_like(t["W"]), np.zeros(t["Ids"].shape)
+    dw = np.zeros_like(t["W"])
+    dweights = np.zeros(t["Ids"].shape)
     np.add.at(dw, ids, slopes * weights)
     dweights[rows, 0] = (slopes * t["W"][ids]).sum(1)
     results = row_sparse("W@GRAD", dw, ids) if attrs["is_sparse"] else {"W@GRAD": dw}

@@ -54,7 +54,8 @@ def with_numpy(t: Tensors, attrs: Attrs) -> Peer | None:
 def with_torch(torch: Any, t: dict[str, Any], attrs: Attrs) -> Peer | None:
     if not is_plain(t, attrs):
         return None
-    x, functional = t["X"], torch.nn.functional
+    x = t["X"]
+    functional = torch.nn.functional
     indices = {name: value.cpu().numpy() for name, value in t.items() if not value.is_floating_point()}
     nodes, live, sign = (on_device(torch, array, x) for array in _steps(indices, attrs, np.float64))
 

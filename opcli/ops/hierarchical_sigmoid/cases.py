@@ -19,7 +19,8 @@ def _batch(rng: Rng, rows: int, width: int, classes: int, scale: float = 1) -> T
 def _paths(rng: Rng, prefix: str, count: int, depth: int, nodes: int) -> Tensors:
     """The first is empty, and the second has the full depth."""
     live = np.arange(depth) < np.append([0, depth], rng.integers(1, depth + 1, count - 2))[:, None]
-    table, code = rng.integers(0, nodes, (count, depth)), rng.integers(0, 2, (count, depth))
+    table = rng.integers(0, nodes, (count, depth))
+    code = rng.integers(0, 2, (count, depth))
     return {f"{prefix}PathTable": np.where(live, table, -1), f"{prefix}PathCode": np.where(live, code, -1)}
 
 
@@ -54,16 +55,19 @@ def cases(rng: Rng) -> Iterator[Case]:
 
 
 def random(rng: Rng) -> Case:
-    width, sparse = size(rng, 600), {"is_sparse": rng.random() < 0.3}
+    width = size(rng, 600)
+    sparse = {"is_sparse": rng.random() < 0.3}
     rows, classes = size(rng, 12_000 // width, 2), size(rng, 30_000 // width, 2)
     if rng.random() < 0.3:
         return Case("random", _custom(rng, rows, width, size(rng, 40), classes - 1), sparse)
-    tensors = without(_batch(rng, rows, width, classes, size(rng, 4)), *["Bias"] * (rng.random() < 0.5))
+    tensors = without(_batch(rng, rows, width, classes, size(rng, 4)), *(["Bias"] if rng.random() < 0.5 else []))
     return Case("random", tensors, {"num_classes": classes, **sparse})
 
 
 def refusals(rng: Rng) -> Iterator[Refusal]:
-    good, custom, attrs = _batch(rng, 5, 3, 6), _custom(rng, 5, 3, 4, 7), {"num_classes": 6}
+    good = _batch(rng, 5, 3, 6)
+    custom = _custom(rng, 5, 3, 4, 7)
+    attrs = {"num_classes": 6}
     for grad in (False, True):
         yield Refusal("Label[1, 0] is 6, outside [0, 6)", changed(good, "Label", 1, 6), attrs, grad)
         yield Refusal("PathTable[1, 2] is 7", changed(custom, "PathTable", (1, 2), 7), {}, grad)

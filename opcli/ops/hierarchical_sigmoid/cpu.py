@@ -42,10 +42,13 @@ TILE = 8  # rows whose dot products are taken before their softplus
 
 def scores(start: int, stop: int, model: Model, slots: Matrix, z: Matrix, lengths: Matrix) -> None:
     """Unclipped z and the paths' lengths for a tile of rows, four nodes for each pass over a row of X."""
-    x, w, bias = model.x, model.w, model.bias
+    x = model.x
+    w = model.w
+    bias = model.bias
     whole = x.shape[1] - x.shape[1] % LANES
     for i in range(start, stop):
-        length, later = slots.shape[1], min(i + 2, len(x) - 1)
+        length = slots.shape[1]
+        later = min(i + 2, len(x) - 1)
         while length and slots[i, length - 1] < 0:
             length -= 1
         lengths[i - start] = length
@@ -82,7 +85,8 @@ def forward(
         bottom = min(top + TILE, stop)
         scores(top, bottom, model, paths.slots, tile, lengths)
         for i in range(top, bottom):
-            loss, length = cast(0, out), lengths[i - top]
+            loss = cast(0, out)
+            length = lengths[i - top]
             unused = LN2 if model.compat and depth and paths.slots[i, 0] != PADDING else 0.0
             for j in range(0, depth, LANES):
                 live = positions(out) + j < length
@@ -103,7 +107,8 @@ def combine(i: int, length: int, w: Matrix, slots: Matrix, dz: Matrix, dx: Matri
         s0 = s1 = s2 = s3 = cast(0, dz)
         for j in range(length):
             node, weight = slots[i, j], dz[i, j]
-            s0, s1 = fma(weight, load_whole(w, node, c), s0), fma(weight, load_whole(w, node, c + LANES), s1)
+            s0 = fma(weight, load_whole(w, node, c), s0)
+            s1 = fma(weight, load_whole(w, node, c + LANES), s1)
             s2 = fma(weight, load_whole(w, node, c + 2 * LANES), s2)
             s3 = fma(weight, load_whole(w, node, c + 3 * LANES), s3)
         store_whole(dx, i, c, s0)
@@ -139,10 +144,11 @@ class InTiles(AlongPaths):
     launcher: Threads
 
     def run(self, kernel: Any, block: Block, *outputs: Any) -> Paths:
-        (tree, paths, model), depth = self.unpack(block), self.plan["L"]
+        tree, paths, model = self.unpack(block)
+        depth = self.plan["L"]
         self.launcher.run(write_path, len(block.rows), 24 * depth, tree, paths)
         scratch = ((TILE, depth + LANES), self.plan.dtype), ((TILE,), np.int64)
-        row_bytes = (1 + self.plan.grad) * depth * (self.plan["D"] * self.plan.dtype.itemsize + 64)
+        row_bytes = (2 if self.plan.grad else 1) * depth * (self.plan["D"] * self.plan.dtype.itemsize + 64)
         self.launcher.run(kernel, len(block.rows), row_bytes, model, paths, *outputs, scratch=scratch)
         return paths
 

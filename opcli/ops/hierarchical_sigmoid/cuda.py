@@ -37,10 +37,12 @@ from opcli.ops.job import Block
 
 def scores(i: int, tree: Tree, paths: Paths, model: Model, z: Matrix) -> bool:
     """Write the path, and z[i] without its bias. Two steps go at a time, so that more loads are in flight."""
-    bad, depth = write_path(i, tree, paths), z.shape[1]
-    team_barrier()
+    bad = write_path(i, tree, paths)
+    depth = z.shape[1]
+    team_barrier()  # so that each thread sees the steps that the others wrote
     for j in range(0, depth, 2):
-        first, second = paths.slots[i, j], paths.slots[i, min(j + 1, depth - 1)]
+        first = paths.slots[i, j]
+        second = paths.slots[i, min(j + 1, depth - 1)]
         if first < 0 and second < 0:
             continue
         a = b = cast(0, z)
@@ -52,7 +54,7 @@ def scores(i: int, tree: Tree, paths: Paths, model: Model, z: Matrix) -> bool:
             z[i, j] = one
             if j + 1 < depth:
                 z[i, j + 1] = other
-    team_barrier()
+    team_barrier()  # so that each thread sees the z that the first one wrote
     return bad
 
 
@@ -62,7 +64,8 @@ def biased(model: Model, slot: int, z: Any) -> Any:
 
 
 def forward(i: int, tree: Tree, paths: Paths, model: Model, out: Matrix, pre_out: Matrix) -> bool:
-    real, bad = type_of(out), scores(i, tree, paths, model, pre_out)
+    real = type_of(out)
+    bad = scores(i, tree, paths, model, pre_out)
     loss = real(0)
     for j in range(rank(), pre_out.shape[1], team()):
         softplus = term = real(LN2) if model.compat and paths.slots[i, j] == ENDED else real(0)
@@ -78,13 +81,14 @@ def forward(i: int, tree: Tree, paths: Paths, model: Model, out: Matrix, pre_out
 
 
 def gradient(i: int, tree: Tree, paths: Paths, model: Model, slopes: Slopes) -> bool:
-    dz, bad = slopes.dz, scores(i, tree, paths, model, slopes.dz)
+    dz = slopes.dz
+    bad = scores(i, tree, paths, model, slopes.dz)
     for j in range(rank(), dz.shape[1], team()):
         if paths.slots[i, j] >= 0:
             z = biased(model, paths.slots[i, j], dz[i, j])
             bad |= present(slopes.stored) and any_of(disagrees(z, cast(slopes.stored[i, j], dz)))
             dz[i, j] = lane(slope(z, cast(paths.bits[i, j], dz) == 1, slopes.dy[i, 0], model.compat), 0)
-    team_barrier()
+    team_barrier()  # so that each thread sees the slopes of all the steps
     for c in range(rank() * LANES, slopes.dx.shape[1], team() * LANES):
         sums = cast(0, dz)
         for j in range(dz.shape[1]):
@@ -104,7 +108,8 @@ class Forward(AlongPaths):
 
 class Gradient(AlongPaths):
     def __call__(self, block: Block) -> None:
-        (tree, paths, model), dx = self.unpack(block), block.get("X@GRAD")
+        tree, paths, model = self.unpack(block)
+        dx = block.get("X@GRAD")
         slopes = Slopes(
             block.get("PreOut"), block["Out@GRAD"], self.launcher.empty(paths.slots.shape, self.plan.dtype), dx
         )

@@ -20,7 +20,7 @@ class Tree(NamedTuple):
     classes: int
     """0 if `table` and `code` have a row for each row, and not for each class."""
     table: Matrix
-    """None for the default tree."""
+    """The nodes of each path, or None for the default tree."""
     code: Matrix
     lookup: RowIndex
 
@@ -47,8 +47,10 @@ class Slopes(NamedTuple):
 
 
 def write_path(i: int, tree: Tree, paths: Paths) -> bool:
-    """It checks every index, so the arithmetic checks none. A bad step is left out."""
-    live, path, depth = counts(tree.targets, i), tree.targets.labels[i, 0] if tree.classes else i, paths.slots.shape[1]
+    """Write row i's path. This checks every index, so the arithmetic checks none. A bad step is left out."""
+    live = counts(tree.targets, i)
+    path = tree.targets.labels[i, 0] if tree.classes else i
+    depth = paths.slots.shape[1]
     bad = live and tree.classes > 0 and (path < 0 or path >= tree.classes)
     if bad or not live:
         for j in range(rank(), depth, team()):
@@ -101,7 +103,9 @@ class AlongPaths(Pass[Any]):
             self.sums = self.launcher.row_sums(self.job.rows_held("W"), plan["D"], plan.dtype)
 
     def unpack(self, block: Block) -> tuple[Tree, Paths, Model]:
-        plan, shape, empty = self.plan, (len(block.rows), self.plan["L"]), self.launcher.empty
+        plan = self.plan
+        shape = (len(block.rows), self.plan["L"])
+        empty = self.launcher.empty
         if "PathTable" in block:
             tree = Tree(block.targets, 0, block["PathTable"], block["PathCode"], self.lookup)
         else:

@@ -19,7 +19,9 @@ class Tree(NamedTuple):
 
 def join(start: int, stop: int, order: Array, counts: Array, weights: Array, edges: Array, depths: Array) -> None:
     """`counts` ascend, and so do the nodes' `weights` as they are made: the lightest tree heads one of two queues."""
-    classes, leaf, inner = len(order), 0, 0
+    classes = len(order)
+    leaf = 0
+    inner = 0
     for node in range(start, stop):
         for bit in range(2):
             if leaf < classes and (inner == node or counts[leaf] <= weights[inner]):

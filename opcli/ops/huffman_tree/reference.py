@@ -9,7 +9,8 @@ from opcli.ops.case import Attrs, Tensors
 
 def forward(t: Tensors, attrs: Attrs, compat: bool) -> Tensors:
     classes = len(t["Counts"])
-    heap, children = sorted((float(count), item) for item, count in enumerate(t["Counts"])), list[tuple[int, int]]()
+    heap = sorted((float(count), item) for item, count in enumerate(t["Counts"]))
+    children = list[tuple[int, int]]()
     while len(heap) > 1:
         (lighter, zero), (heavier, one) = heapq.heappop(heap), heapq.heappop(heap)
         heapq.heappush(heap, (lighter + heavier, classes + len(children)))

@@ -27,11 +27,11 @@ class Panel(NamedTuple):
     first: int
     """The class of its first column."""
     bias: Matrix
-    """[1, its columns], or None."""
+    """The bias of its columns as one row, or None."""
     rows: Matrix
     """The block's row for each of its rows."""
     labels: Matrix
-    """Of the block."""
+    """The labels of the whole block."""
     state: Matrix
     """For each of its rows, in float64: TOP, REST and AT_LABEL of the classes so far."""
 
@@ -40,12 +40,13 @@ def _add_bias(i: int, panel: Panel) -> None:
     if present(panel.bias):
         for c in range(rank() * LANES, panel.z.shape[1], team() * LANES):
             store(panel.z, i, c, load(panel.z, i, c) + cast(load(panel.bias, 0, c), panel.z))
-        team_barrier()
+        team_barrier()  # so that no thread reads a logit that lacks its bias
 
 
 def fold(i: int, panel: Panel) -> None:
     _add_bias(i, panel)
-    (top, rest), state = summary(panel.z, i), panel.state
+    top, rest = summary(panel.z, i)
+    state = panel.state
     if rank() == 0:
         if panel.first:
             state[i, TOP], state[i, REST] = merge(state[i, TOP], state[i, REST], np.float64(top), np.float64(rest), 1.0)
@@ -60,13 +61,13 @@ def slopes(i: int, panel: Panel, is_whole: bool, dy: Matrix) -> None:
     """The logits become their gradient."""
     if is_whole:
         fold(i, panel)
-        team_barrier()
+        team_barrier()  # so that the team sees the state that its first thread wrote
     else:
         _add_bias(i, panel)
     top, rest = panel.state[i, TOP], panel.state[i, REST]
     scale = dy[panel.rows[i], 0] / (1 + rest)
     scaled_softmax(panel.z, i, top, scale, panel.z)
-    team_barrier()
+    team_barrier()  # so that no thread's softmax overwrites the label's entry
     column = panel.labels[panel.rows[i], 0] - panel.first
     if rank() == 0 and 0 <= column < panel.z.shape[1]:
         panel.z[i, column] = (
@@ -82,23 +83,25 @@ def write_loss(i: int, places: Matrix, state: Matrix, loss: Matrix) -> None:
 class Sweeps(Pass[Launcher]):
     def gather_rows(self, block: Block) -> Any:
         """Gather the rows that count. Returns each row's place among them, or −1."""
-        launcher, labels = self.launcher, np.asarray(block.targets.labels)[:, 0]
-        rows, places = np.flatnonzero(labels != block.targets.ignored), np.full(len(labels), -1)
+        launcher = self.launcher
+        labels = np.asarray(block.targets.labels)[:, 0]
+        rows = np.flatnonzero(labels != block.targets.ignored)
+        places = np.full(len(labels), -1)
         if len(rows) and (labels[rows].min() < 0 or labels[rows].max() >= self.plan["K"]):
             raise Fault(0)
         places[rows], self.rows = np.arange(len(rows)), launcher.put(rows)
-        self.x, self.state = (
-            gather(launcher, block["X"], self.plan.dtype, self.rows),
-            launcher.empty((len(rows), 3), np.float64),
-        )
+        self.x = gather(launcher, block["X"], self.plan.dtype, self.rows)
+        self.state = launcher.empty((len(rows), 3), np.float64)
         return launcher.put(places)
 
     def sweep(self, block: Block, columns: int, summing: bool = False) -> Iterator[tuple[slice, Slab, Panel]]:
         """Each panel, with its rows and its part of W."""
-        launcher, dtype = self.launcher, self.plan.dtype
+        launcher = self.launcher
+        dtype = self.plan.dtype
         for slab in block["W"].slabs(summing) if len(self.x) else ():
             for part in panels.spans(len(slab.values), columns):
-                first, w = slab.first + part.start, slab.values[part]
+                first = slab.first + part.start
+                w = slab.values[part]
                 w = w if w.dtype == dtype else gather(launcher, w, dtype)
                 bias = block["Bias"][first : first + len(w)].reshape(1, -1) if "Bias" in block else None
                 for rows in panels.spans(len(self.x), panels.panel_rows(launcher, len(w), dtype)):
@@ -132,13 +135,16 @@ class Gradient(Sweeps):
 
     def _holds_all_classes(self, block: Block) -> bool:
         """Whether one panel can, with rows enough, and without a large copy of W in a wider type."""
-        plan, launcher = self.plan, self.launcher
+        plan = self.plan
+        launcher = self.launcher
         copied = 0 if plan.inputs["W"].dtype == plan.dtype else plan["K"] * plan["D"] * plan.dtype.itemsize
         enough = panels.panel_rows(launcher, plan["K"], plan.dtype) >= min(len(self.x), panels.LEAST_ROWS)
         return block["W"].is_whole and enough and copied <= 8 * launcher.panel_bytes
 
     def __call__(self, block: Block) -> None:
-        launcher, dtype, places = self.launcher, self.plan.dtype, self.gather_rows(block)
+        launcher = self.launcher
+        dtype = self.plan.dtype
+        places = self.gather_rows(block)
         if not (is_whole := self._holds_all_classes(block)):
             self.summarise(block)
         dx = launcher.zeros(self.x.shape, dtype) if "X@GRAD" in block else None

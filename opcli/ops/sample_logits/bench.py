@@ -40,7 +40,8 @@ def with_numpy(t: Tensors, attrs: Attrs) -> Peer | None:
         return np.hstack([np.take_along_axis(x, labels, 1) - label_log_q, negatives])
 
     def gradient() -> list[Array]:
-        dx, samples = np.zeros(x.shape, x.dtype), np.hstack([labels, np.tile(listed, (len(x), 1))])
+        dx = np.zeros(x.shape, x.dtype)
+        samples = np.hstack([labels, np.tile(listed, (len(x), 1))])
         np.add.at(
             dx.ravel(), (samples + np.arange(len(x))[:, None] * x.shape[1]).ravel(), t["SampledLogits@GRAD"].ravel()
         )

@@ -14,7 +14,8 @@ def _batch(rng: Rng, rows: int, classes: int, true: int) -> Tensors:
 
 def _customized(rng: Rng) -> Tensors:
     own = _batch(rng, 4, 12, 2)
-    samples, q = np.hstack([own["Labels"], rng.integers(0, 12, (4, 19))]), rng.uniform(0.05, 1, (4, 21))
+    samples = np.hstack([own["Labels"], rng.integers(0, 12, (4, 19))])
+    q = rng.uniform(0.05, 1, (4, 21))
     samples[0, 3:5], q[0, 3:5] = [11, own["Labels"][0, 1]], 0  # Q of 0, without and with a hit
     return own | {"CustomizedSamples": samples, "CustomizedProbabilities": q}
 
@@ -41,7 +42,9 @@ def cases(rng: Rng) -> Iterator[Case]:
 
 def random(rng: Rng) -> Case:
     rows = size(rng, 1000)
-    classes, uniq, hits = size(rng, 50_000 // rows, 9), rng.random() < 0.7, rng.random() < 0.7
+    classes = size(rng, 50_000 // rows, 9)
+    uniq = rng.random() < 0.7
+    hits = rng.random() < 0.7
     attrs = {"num_samples": size(rng, min(classes, 1000)), "seed": size(rng, 2**31 - 1)}
     return Case(
         "random", _batch(rng, rows, classes, size(rng, 2)), attrs | {"uniq": uniq, "remove_accidental_hits": hits}
@@ -49,7 +52,9 @@ def random(rng: Rng) -> Case:
 
 
 def refusals(rng: Rng) -> Iterator[Refusal]:
-    good, own, attrs = _batch(rng, 5, 9, 1), _customized(rng), {"num_samples": 3, "seed": 1}
+    good = _batch(rng, 5, 9, 1)
+    own = _customized(rng)
+    attrs = {"num_samples": 3, "seed": 1}
     for grad in (False, True):
         yield Refusal("Labels[3, 0] is 9, outside [0, 9)", changed(good, "Labels", 3, 9), attrs, grad)
         yield Refusal("CustomizedSamples[1, 5] is 12", changed(own, "CustomizedSamples", (1, 5), 12), {}, grad)

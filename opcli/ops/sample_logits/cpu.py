@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from opcli.kernels import HUGE, LANES
+from opcli.kernels import LANES
 from opcli.kernels.launch import Threads
 from opcli.kernels.primitives import Matrix, load, prefetch, present, store_over, where
 from opcli.kernels.sampler import Drawn, expected_counts, is_label
@@ -11,6 +11,7 @@ from opcli.kernels.targets import Targets
 from opcli.ops.job import Block
 from opcli.ops.sample_logits import portable
 from opcli.ops.sample_logits.portable import Classes, Results, class_at, record
+from opcli.ops.sampling import hit_penalty
 
 AHEAD = 64  # entries that are prefetched at least
 
@@ -19,7 +20,9 @@ def from_list(
     start: int, stop: int, logits: Matrix, own: Drawn, listed: Drawn, ascending: Matrix, penalty: float, out: Results
 ) -> int:
     """`own` has each row's labels."""
-    labels, true, columns = own.classes, own.classes.shape[1], out.logits.shape[1]
+    labels = own.classes
+    true = own.classes.shape[1]
+    columns = out.logits.shape[1]
     ahead = AHEAD // columns + 1
     for i in range(start, stop):
         for j in range(true):
@@ -32,7 +35,8 @@ def from_list(
             prefetch(logits, i + ahead, ascending[0, j])
             out.logits[i, j] = logits[i, listed.classes[0, j]]
         for j in range(true, columns, LANES):
-            classes, gathered = load(listed.classes, 0, j), load(out.logits, i, j)
+            classes = load(listed.classes, 0, j)
+            gathered = load(out.logits, i, j)
             if present(out.samples):
                 store_over(out.samples, i, j, classes, stop)
             if present(out.probabilities):
@@ -64,9 +68,10 @@ class Forward(portable.Forward):
     def __call__(self, block: Block) -> None:
         if self.own != "Labels":
             return super().__call__(block)
-        plan, labels = self.plan, block["Labels"]
+        plan = self.plan
+        labels = block["Labels"]
         own = Drawn(labels, *expected_counts(self.launcher, self.law, labels, plan.dtype))
-        args = own, self.listed, np.sort(self.listed.classes), HUGE * plan.attrs["remove_accidental_hits"]
+        args = own, self.listed, np.sort(self.listed.classes), hit_penalty(plan)
         self.launcher.run(from_list, len(labels), 80 * plan["NT+S"], block["Logits"], *args, self.results(block))
 
 
@@ -74,6 +79,8 @@ class Gradient(portable.Sampling):
     launcher: Threads
 
     def __call__(self, block: Block) -> None:
-        dy, dx = block["SampledLogits@GRAD"], block["Logits@GRAD"]
-        row_bytes, sums = 64 * dy.shape[1] + dx.shape[1] * dx.itemsize, ((dx.shape[1],), np.float64)
+        dy = block["SampledLogits@GRAD"]
+        dx = block["Logits@GRAD"]
+        row_bytes = 64 * dy.shape[1] + dx.shape[1] * dx.itemsize
+        sums = ((dx.shape[1],), np.float64)
         self.launcher.run(scatter, len(dx), row_bytes, self.classes(block), dy, dx, scratch=[sums])

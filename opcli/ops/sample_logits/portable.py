@@ -52,9 +52,12 @@ def record(out: Results, i: int, j: int, found: int, q: Any) -> None:
 def sample(
     i: int, logits: Matrix, classes: Classes, own_q: Matrix, listed: Drawn, remove_hits: bool, out: Results
 ) -> bool:
-    real, true, bad = type_of(out.logits), classes.labels.shape[1], False
+    real = type_of(out.logits)
+    true = classes.labels.shape[1]
+    bad = False
     for j in range(rank(), out.logits.shape[1], team()):
-        found, is_own = class_at(classes, i, j, logits.shape[1]), j < classes.own.shape[1]
+        found = class_at(classes, i, j, logits.shape[1])
+        is_own = j < classes.own.shape[1]
         q = own_q[i, j] if is_own else real(listed.q[0, j])
         if found < 0 or q < real(0):
             bad = True
@@ -98,7 +101,9 @@ class Sampling(Pass[Any]):
 
 class Forward(Sampling):
     def __call__(self, block: Block) -> None:
-        launcher, columns, q = self.launcher, self.plan["NT+S"], block.get("CustomizedProbabilities")
+        launcher = self.launcher
+        columns = self.plan["NT+S"]
+        q = block.get("CustomizedProbabilities")
         q = expected_counts(launcher, self.law, block["Labels"], self.plan.dtype)[0] if q is None else q
         args = block["Logits"], self.classes(block), q, self.listed, self.plan.attrs["remove_accidental_hits"]
         launcher.run(sample, len(q), 100 * columns, *args, self.results(block), team=launcher.team_for(columns, 256))
@@ -109,11 +114,13 @@ class Forward(Sampling):
         )
 
     def finish(self) -> dict[str, Any]:
-        rows, plan = self.job.rows, self.plan
+        rows = self.job.rows
+        plan = self.plan
         return {"LogitsDim": np.array([[rows], [plan["K"]]]), "LabelsDim": np.array([[rows], [plan["NT"]]])}
 
 
 class Gradient(Sampling):
     def __call__(self, block: Block) -> None:
-        dy, size = block["SampledLogits@GRAD"], self.launcher.team_for(self.plan["NT+S"], 256)
+        dy = block["SampledLogits@GRAD"]
+        size = self.launcher.team_for(self.plan["NT+S"], 256)
         self.launcher.run(scatter, len(dy), 0, self.classes(block), dy, block["Logits@GRAD"], team=size)

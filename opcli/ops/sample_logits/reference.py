@@ -28,7 +28,10 @@ def mt19937_64(seed: int) -> Iterator[int]:
 
 @lru_cache(1)
 def _draw(classes: int, log_range: float, wanted: int, seed: int, uniq: bool) -> tuple[list[int], int]:
-    numbers, found, seen, tries = mt19937_64(seed % 2**32), list[int](), set[int](), 0
+    numbers = mt19937_64(seed % 2**32)
+    found = list[int]()
+    seen = set[int]()
+    tries = 0
     while len(found) < wanted:
         drawn = (math.floor(math.exp(next(numbers) / 2**64 * log_range)) - 1) % classes
         tries += 1
@@ -40,7 +43,8 @@ def _draw(classes: int, log_range: float, wanted: int, seed: int, uniq: bool) ->
 
 def sample(labels: Array, classes: int, attrs: Attrs) -> tuple[Array, Array]:
     """Samples and Probabilities."""
-    wanted, log_range = attrs["num_samples"], float(np.float32(np.log(classes + 1)))
+    wanted = attrs["num_samples"]
+    log_range = float(np.float32(np.log(classes + 1)))
     found, tries = _draw(classes, log_range, wanted, attrs["seed"], attrs["uniq"])
     samples = np.hstack([labels, np.tile(found, (len(labels), 1))])
     p = np.log1p(1 / (samples + 1)) / log_range
@@ -61,7 +65,9 @@ def _samples(t: Tensors, attrs: Attrs) -> tuple[Array, Array]:
 
 
 def forward(t: Tensors, attrs: Attrs, compat: bool) -> Tensors:
-    logits, labels, (samples, q) = t["Logits"], t["Labels"], _samples(t, attrs)
+    logits = t["Logits"]
+    labels = t["Labels"]
+    samples, q = _samples(t, attrs)
     return {
         "Samples": samples,
         "Probabilities": q,

@@ -24,14 +24,17 @@ WORKLOADS = (
 def with_torch(torch: Any, t: dict[str, Any], attrs: Attrs) -> Peer | None:
     if not is_plain(t, attrs):
         return None
-    x, labels, true = t["X"], t["Labels"], t["Labels"].numel()
+    x = t["X"]
+    labels = t["Labels"]
+    true = t["Labels"].numel()
     ready = drawn_beforehand(labels.cpu().numpy(), len(t["W"]), attrs, np.float64)
     listed, log_q, label_log_q = (on_device(torch, array, x) for array in ready)
     columns = torch.arange(labels.shape[1], device=x.device).expand(len(x), -1)
 
     def forward() -> Any:
         ids = torch.cat([labels.flatten(), listed])  # one gather, so that the gradient has one dense table to fill
-        rows, shift = t["W"].index_select(0, ids), -torch.cat([label_log_q.flatten(), log_q])
+        rows = t["W"].index_select(0, ids)
+        shift = -torch.cat([label_log_q.flatten(), log_q])
         shift = shift + t["Bias"].index_select(0, ids)[:, 0] if "Bias" in t else shift
         at_labels = (rows[:true].view(*labels.shape, -1) * x[:, None]).sum(2) + shift[:true].view(labels.shape)
         negatives = torch.addmm(shift[true:], x, rows[true:].T)

@@ -34,13 +34,15 @@ def cases(rng: Rng) -> Iterator[Case]:
 
 def random(rng: Rng) -> Case:
     width = size(rng, 300)
-    rows, classes = size(rng, min(20_000 // width, 500)), size(rng, 30_000 // width, 9)
+    rows = size(rng, min(20_000 // width, 500))
+    classes = size(rng, 30_000 // width, 9)
     attrs = {"num_samples": size(rng, min(classes, 300)), "seed": size(rng, 2**31 - 1), "is_sparse": rng.random() < 0.3}
     return Case("random", _batch(rng, rows, width, classes, size(rng, 2), rng.random() < 0.5), attrs)
 
 
 def refusals(rng: Rng) -> Iterator[Refusal]:
-    good, attrs = _batch(rng, 5, 3, 9), {"num_samples": 3, "seed": 1}
+    good = _batch(rng, 5, 3, 9)
+    attrs = {"num_samples": 3, "seed": 1}
     for grad in (False, True):
         yield Refusal("Labels[3, 0] is 9, outside [0, 9)", changed(good, "Labels", 3, 9), attrs, grad)
     yield Refusal("Labels[3, 0] is -2", changed(good, "Labels", 3, -2), attrs | {"is_sparse": True}, True)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opcli.host import memory
-from opcli.kernels import HUGE, LANES, panels
+from opcli.kernels import LANES, panels
 from opcli.kernels.launch import Launcher
 from opcli.kernels.primitives import (
     Matrix,
@@ -33,7 +33,7 @@ from opcli.kernels.softmax import run_softmax, softmax_gradient, softmax_loss
 from opcli.kernels.tables import Picks, RowIndex, gather, locate, row_index
 from opcli.kernels.targets import BAD, Targets, counted_labels, counts
 from opcli.ops.job import Block, Pass
-from opcli.ops.sampling import drawn
+from opcli.ops.sampling import drawn, hit_penalty
 
 ALIGNED = 8  # a panel's columns are a multiple of this, for the sake of vectors and of the product
 
@@ -65,14 +65,17 @@ def add_bias(j: int, bias: Matrix, slots: Matrix, shift: Matrix) -> None:
 
 
 def complete(i: int, model: Model, panel: Panel) -> bool:
-    """From products to SampledLogits."""
-    z, targets, real = panel.z, panel.targets, type_of(panel.z)
+    """Turn a row of products into SampledLogits."""
+    z = panel.z
+    targets = panel.targets
+    real = type_of(panel.z)
     bad = counted_labels(targets, i, model.lookup.height) == BAD
     for j in range(rank() * LANES, z.shape[1], team() * LANES):
-        classes, logits = load(model.classes, 0, j), load(z, i, j) + load(model.shift, 0, j)
+        classes = load(model.classes, 0, j)
+        logits = load(z, i, j) + load(model.shift, 0, j)
         logits = tol_vector(where(is_label(classes, targets, i), logits - model.penalty, logits))
         store(z, i, j, where(classes < 0, -math.inf, logits))
-    team_barrier()
+    team_barrier()  # so that no vector above overwrites a label's column, which is written below
     for t in range(targets.labels.shape[1]):
         slot = -1 if bad or targets.labels[i, t] == targets.ignored else locate(targets.labels[i, t], model.lookup)
         products = cast(0, z)
@@ -83,7 +86,7 @@ def complete(i: int, model: Model, panel: Panel) -> bool:
             panel.slots[i, t], panel.columns[i, t] = slot, t if slot >= 0 else -1
             if slot >= 0:
                 z[i, t] = tol(value + (model.bias[slot, 0] if present(model.bias) else real(0)) - panel.log_q[i, t], z)
-    team_barrier()
+    team_barrier()  # so that the whole team sees the labels' columns
     return bad
 
 
@@ -121,9 +124,11 @@ def deliver(k: int, order: Matrix, slots: Matrix, sums: Matrix, dw: Matrix, dbia
     if slot < 0 or (k > 0 and slots[order[k - 1]] == slot):
         return
     for c in range(rank(), sums.shape[1], team()):
-        value, other = 0.0, k
+        value = 0.0
+        other = k
         while other < len(order) and slots[order[other]] == slot:
-            value, other = value + sums[order[other], c], other + 1
+            value = value + sums[order[other], c]
+            other = other + 1
         if c < dw.shape[1]:
             dw[slot, c] += value
         else:
@@ -134,35 +139,40 @@ class InPanels(Pass[Launcher]):
     sampled: Any = None
 
     def _gather(self, block: Block) -> None:
-        plan, launcher, held = self.plan, self.launcher, self.job.table_rows.get("W")
-        (classes, self.law), columns = drawn(self.job), plan["NT+S"] + -plan["NT+S"] % ALIGNED
-        memory.require(columns * (plan["D"] + 1) * (plan.dtype.itemsize + 12 * plan.grad), "the sampled part of W")
+        plan = self.plan
+        launcher = self.launcher
+        held = self.job.table_rows.get("W")
+        classes, self.law = drawn(self.job)
+        columns = plan["NT+S"] + -plan["NT+S"] % ALIGNED
+        memory.require(
+            columns * (plan["D"] + 1) * (plan.dtype.itemsize + (12 if plan.grad else 0)), "the sampled part of W"
+        )
         listed = as_columns(classes, self.law, plan["NT"], columns, plan.dtype)
         self.slots = (
             listed.classes[0]
             if held is None
             else np.where(listed.classes[0] < 0, -1, np.searchsorted(held, listed.classes[0]))
         )
-        slots, shift = launcher.put(self.slots), launcher.put(-listed.log_q)
+        slots = launcher.put(self.slots)
+        shift = launcher.put(-listed.log_q)
         if "Bias" in block:
             launcher.run(add_bias, columns, 64, block["Bias"], slots, shift)
-        self.sampled, index = gather(launcher, block["W"], plan.dtype, slots), row_index(launcher, held, plan["K"])
+        self.sampled = gather(launcher, block["W"], plan.dtype, slots)
+        index = row_index(launcher, held, plan["K"])
         on_device = slots.reshape(1, -1) if held is None else launcher.put(listed.classes)
-        self.model = Model(
-            block["W"], block.get("Bias"), index, on_device, shift, HUGE * plan.attrs["remove_accidental_hits"]
-        )
+        self.model = Model(block["W"], block.get("Bias"), index, on_device, shift, hit_penalty(plan))
 
     def panels(self, block: Block, slots: Any) -> Iterator[tuple[slice, Panel]]:
-        launcher, dtype, (labels, ignored) = self.launcher, self.plan.dtype, block.targets
+        launcher = self.launcher
+        dtype = self.plan.dtype
+        labels, ignored = block.targets
         if self.sampled is None:
             self._gather(block)
         log_q = expected_counts(launcher, self.law, labels, dtype)[1]
         for rows in panels.spans(len(labels), panels.panel_rows(launcher, len(self.sampled) + self.plan["D"], dtype)):
             targets = Targets(labels[rows], ignored)
-            x, columns = (
-                gather(launcher, block["X"][rows], dtype, None, targets),
-                launcher.empty(targets.labels.shape, np.int64),
-            )
+            x = gather(launcher, block["X"][rows], dtype, None, targets)
+            columns = launcher.empty(targets.labels.shape, np.int64)
             yield rows, Panel(x, targets, log_q[rows], panels.logits(launcher, x, self.sampled), slots[rows], columns)
 
 
@@ -184,17 +194,21 @@ class Gradient(InPanels):
             self.sums = self.launcher.row_sums(self.job.rows_held("W"), self.plan["D"], self.plan.dtype)
 
     def _add_listed(self, panel: Panel) -> None:
-        launcher, (columns, width) = self.launcher, self.sampled.shape
+        launcher = self.launcher
+        columns, width = self.sampled.shape
         if self.listed is None:
             self.listed = launcher.zeros((columns, width + 1), np.float64)
-        part, bias_part = launcher.empty((columns, width), panel.z.dtype), launcher.empty((columns, 1), panel.z.dtype)
+        part = launcher.empty((columns, width), panel.z.dtype)
+        bias_part = launcher.empty((columns, 1), panel.z.dtype)
         launcher.matmul(panel.z, panel.x, part, flip_a=True)
         launcher.matmul(panel.z, panels.ones(launcher, len(panel.z), panel.z.dtype), bias_part, flip_a=True)
         launcher.run(accumulate, columns, 20 * width, part, bias_part, self.listed, team=launcher.team_for(width))
 
     def __call__(self, block: Block) -> None:
-        launcher, shape = self.launcher, block["Labels"].shape
-        slots, at_labels = launcher.empty(shape, np.int64), launcher.empty(shape, self.plan.dtype)
+        launcher = self.launcher
+        shape = block["Labels"].shape
+        slots = launcher.empty(shape, np.int64)
+        at_labels = launcher.empty(shape, self.plan.dtype)
         for rows, panel in self.panels(block, slots):
             args = self.model, panel, block["Loss@GRAD"][rows], at_labels[rows]
             run_softmax(launcher, slopes, (panel.z, panel.z), *args, also=(panel.x, self.model.w))
@@ -209,7 +223,8 @@ class Gradient(InPanels):
     def finish(self) -> dict[str, Any]:
         if not self.is_summing:
             return {}
-        launcher, (dw, dbias) = self.launcher, self.sums.finish()
+        launcher = self.launcher
+        dw, dbias = self.sums.finish()
         if self.listed is not None:
             args = launcher.put(np.argsort(self.slots, kind="stable")), launcher.put(self.slots), self.listed, dw, dbias
             launcher.run(deliver, len(self.slots), 20 * dw.shape[1], *args, team=launcher.team_for(dw.shape[1]))

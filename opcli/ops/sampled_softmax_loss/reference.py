@@ -13,12 +13,14 @@ COLUMNS = {"ignore_index": -1}
 
 def _sampled(t: Tensors, attrs: Attrs) -> tuple[Array, Array, Tensors]:
     """The classes in use, each sample's place among them, and the inputs of the softmax."""
-    counts, true = t["Labels"] != attrs["ignore_index"], t["Labels"].shape[1]
+    counts = t["Labels"] != attrs["ignore_index"]
+    true = t["Labels"].shape[1]
     labels = np.where(counts, t["Labels"], t["Labels"].max(1, keepdims=True, where=counts, initial=0))
     samples, q = sample(labels, len(t["W"]), attrs)
     listed = sample(np.zeros((1, 0), np.int64), len(t["W"]), attrs)[0]
     used = np.union1d(labels, listed)
-    place, logits = np.searchsorted(used, samples), t["X"] @ t["W"][used].T + (t["Bias"][used].T if "Bias" in t else 0)
+    place = np.searchsorted(used, samples)
+    logits = t["X"] @ t["W"][used].T + (t["Bias"][used].T if "Bias" in t else 0)
     corrected = correct(np.take_along_axis(logits, place, 1), samples, q, labels, attrs)
     corrected[:, :true][~counts] = -np.inf
     return used, place, {"Logits": corrected, "Label": np.where(counts, np.arange(true), -1)}
@@ -30,7 +32,9 @@ def forward(t: Tensors, attrs: Attrs, compat: bool) -> Tensors:
 
 def gradient(t: Tensors, attrs: Attrs, compat: bool) -> Tensors:
     used, place, inner = _sampled(t, attrs)
-    dz, dw, dbias = np.zeros((len(place), len(used))), np.zeros(t["W"].shape), np.zeros((len(t["W"]), 1))
+    dz = np.zeros((len(place), len(used)))
+    dw = np.zeros(t["W"].shape)
+    dbias = np.zeros((len(t["W"]), 1))
     back = softmax.gradient(inner | {"Loss@GRAD": t["Loss@GRAD"]}, COLUMNS, compat)["Logits@GRAD"]
     np.add.at(dz, (np.arange(len(dz))[:, None], place), back)
     dw[used], dbias[used, 0] = dz.T @ t["X"], dz.sum(0)

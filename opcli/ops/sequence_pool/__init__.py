@@ -70,7 +70,9 @@ def infer(specs: Specs) -> Inferred:
 
 
 def explain(job: Job, block: Block, sequence: int) -> None:
-    index, begins, ends = block["MaxIndex"], block.offsets[:-1, None], block.offsets[1:, None]
+    index = block["MaxIndex"]
+    begins = block.offsets[:-1, None]
+    ends = block.offsets[1:, None]
     empty = block["Census"][:, :1] == 0 if "Census" in block else begins == ends
     bad = np.where(empty, index != -1, (index < begins) | (index >= ends))
     for s in np.flatnonzero(bad.any(1))[:1].tolist():

@@ -43,7 +43,9 @@ WORKLOADS = (
 def with_numpy(t: Tensors, attrs: Attrs) -> Peer | None:
     if not is_plain(t, attrs):
         return None
-    x, cuts, pooltype = t["X"], t["X@LOD0"], attrs["pooltype"]
+    x = t["X"]
+    cuts = t["X@LOD0"]
+    pooltype = attrs["pooltype"]
     lengths = np.diff(cuts)
     if not lengths.all() or pooltype in ("FIRST", "LAST"):  # reduceat knows no empty sequence
         return None
@@ -68,10 +70,15 @@ def with_torch(torch: Any, t: dict[str, Any], attrs: Attrs) -> Peer | None:
     if not is_plain(t, attrs):
         is_mean = attrs["pooltype"] == "AVERAGE" and t["X"].ndim == t["Mask"].ndim == 3 and t["Mask"].any(1).all()
         return _masked_mean(torch, t["X"], t["Mask"]) if is_mean else None
-    x, cuts, pooltype = t["X"], t["X@LOD0"], attrs["pooltype"]
-    rows, lengths = torch.arange(len(x), device=x.device), cuts.diff()[:, None]
-    chosen, has_empty = (cuts[:-1] if pooltype == "FIRST" else cuts[1:] - 1).clip(0, len(x) - 1), not lengths.all()
-    scale, mode = lengths.clip(1).to(x.dtype).rsqrt(), {"MAX": "max", "AVERAGE": "mean"}.get(pooltype, "sum")
+    x = t["X"]
+    cuts = t["X@LOD0"]
+    pooltype = attrs["pooltype"]
+    rows = torch.arange(len(x), device=x.device)
+    lengths = cuts.diff()[:, None]
+    chosen = (cuts[:-1] if pooltype == "FIRST" else cuts[1:] - 1).clip(0, len(x) - 1)
+    has_empty = not lengths.all()
+    scale = lengths.clip(1).to(x.dtype).rsqrt()
+    mode = {"MAX": "max", "AVERAGE": "mean"}.get(pooltype, "sum")
 
     def forward() -> Any:
         if pooltype in ("FIRST", "LAST"):
@@ -88,5 +95,6 @@ def with_torch(torch: Any, t: dict[str, Any], attrs: Attrs) -> Peer | None:
         out = flat.new_zeros(len(lengths), flat.shape[1]).index_add(0, owners, flat)
         return (out * scale ** ROOTS[pooltype] if ROOTS[pooltype] else out).reshape(-1, *x.shape[1:])
 
-    owners, adds = torch.repeat_interleave(lengths[:, 0]), pooltype in ROOTS and not has_empty and x.element_size() > 2
+    owners = torch.repeat_interleave(lengths[:, 0])
+    adds = pooltype in ROOTS and not has_empty and x.element_size() > 2
     return Peer(forward, compiles=False, other=by_index if adds else None)

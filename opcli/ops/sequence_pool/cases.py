@@ -16,7 +16,8 @@ def _batch(rng: Rng, lengths: list[int] | Array, *row: int) -> Tensors:
 
 def cases(rng: Rng) -> Iterator[Case]:
     for pooltype in POOLTYPES:
-        name, attrs = pooltype.lower(), {"pooltype": pooltype}
+        name = pooltype.lower()
+        attrs = {"pooltype": pooltype}
         yield Case(f"{name}-empty-sequences", _batch(rng, [0, 3, 0, 0, 1, 8, 0], 11), {**attrs, "pad_value": 2.5})
         nested = _batch(rng, [2, 1, 4, 0, 3], 6)
         nested |= {"X@LOD1": nested["X@LOD0"], "X@LOD0": offsets([2, 0, 3])}
@@ -51,7 +52,8 @@ def random_lengths(rng: Rng, rows: int) -> Array:
 
 
 def random(rng: Rng) -> Case:
-    width, attrs = size(rng, 1100), {"pooltype": str(rng.choice(POOLTYPES)), "pad_value": float(rng.integers(-1, 2))}
+    width = size(rng, 1100)
+    attrs = {"pooltype": str(rng.choice(POOLTYPES)), "pad_value": float(rng.integers(-1, 2))}
     return Case("random", _batch(rng, random_lengths(rng, size(rng, 60_000 // width)), width), attrs)
 
 

@@ -33,14 +33,17 @@ class Forward(passes.Forward):
         return tile, LONG * tile
 
     def reduce(self, rows: Rows, cut: Cut, rule: Rule, out: Pooled, pieces: Pooled, owners: Any) -> None:
-        width, args = out.values.shape[1], (rows, cut, rule, out, pieces, owners)
+        width = out.values.shape[1]
+        args = (rows, cut, rule, out, pieces, owners)
         kernel: Any = add if width > LANES else add_narrow
         scratch: list[Any] = [((1, width + 2 * LANES), np.float64)]
         if rule.roots < 0:
-            kernel, scratch = maximum, [((1, width + LANES), dtype) for dtype in (out.values.dtype, np.int32)]
+            kernel = maximum
+            scratch = [((1, width + LANES), dtype) for dtype in (out.values.dtype, np.int32)]
         elif width <= LANES:
             args += (rows.values.reshape(1, -1),)  # type: ignore[assignment]
-        row_bytes, items = width * out.values.itemsize + 16, cut.slots + len(out.values)
+        row_bytes = width * out.values.itemsize + 16
+        items = cut.slots + len(out.values)
         if (cut.rows + items) * row_bytes < 2 * LEAST_SHARED:  # these loops are the quickest for their bytes
             return self.launcher.run(kernel, items, 0, *args, scratch=scratch)
         self.launcher.run_between(kernel, cuts_by_rows(self.launcher, cut, row_bytes), *args, scratch=scratch)
@@ -50,7 +53,8 @@ class Gradient(passes.Pooling):
     launcher: Threads
 
     def __call__(self, block: Block) -> None:
-        dx, roots = block["X@GRAD"], ROOTS.get(self.plan.attrs["pooltype"])
+        dx = block["X@GRAD"]
+        roots = ROOTS.get(self.plan.attrs["pooltype"])
         if roots is None:
             return self.route(block, dx)
         rows = max(TILE // max(dx.shape[1], 1), 1)

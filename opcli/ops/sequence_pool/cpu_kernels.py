@@ -128,8 +128,10 @@ def _add_pair(
     rows: Rows, top: int, bottom: int, c: int, a: Vector, b: Vector, scale: float
 ) -> tuple[Vector, Vector, bool]:
     """Add two vectors of columns of these rows, times `scale`, in the type of `a` and `b`. And whether an id is bad."""
-    x, bad = rows.values, False
-    (first, second), step = _pair_at(c, x.shape[1]), min(x.shape[1] - c, 2 * LANES)
+    x = rows.values
+    bad = False
+    first, second = _pair_at(c, x.shape[1])
+    step = min(x.shape[1] - c, 2 * LANES)
     ahead = top * x.shape[1] + c * (bottom - top) + max(2 * AHEAD // x.itemsize, (bottom - top) * x.shape[1])
     for r in range(top, bottom):
         row = source(rows, r)
@@ -154,7 +156,8 @@ def add(
     start: int, stop: int, rows: Rows, cut: Cut, rule: Rule, out: Pooled, pieces: Pooled, owners: Matrix, sums: Matrix
 ) -> int:
     """For rows of more than a vector. `sums`, which has two vectors to spare, carries the totals from band to band."""
-    x, width = rows.values, out.values.shape[1]
+    x = rows.values
+    width = out.values.shape[1]
     band = min(max(4 * BAND // (width * x.itemsize), 4), MOST_BAND)
     for item in range(start, stop):
         s, begin, end = claim(cut, item, owners)
@@ -197,13 +200,16 @@ def maximum(
     places: Matrix,
 ) -> int:
     """`tops` and `places`, which have a vector to spare, carry the maxima and their rows from band to band."""
-    x, width = rows.values, out.values.shape[1]
+    x = rows.values
+    width = out.values.shape[1]
     band = max(BAND // max(width, 1), 8)
     for item in range(start, stop):
         s, begin, end = claim(cut, item, owners)
         if s < 0:
             continue
-        head, top, ahead = end_row(cut, s, False) - cut.first, begin, begin * width + AHEAD
+        head = end_row(cut, s, False) - cut.first
+        top = begin
+        ahead = begin * width + AHEAD
         head_row = source(rows, head) if begin <= head < end else -1
         while True:
             bottom = min(top + band, end)
@@ -212,11 +218,14 @@ def maximum(
                 if source(rows, r) == BAD:
                     return item
             for c in range(0, width, LANES):
-                best, place, step = cast(-math.inf, tops), cast(-1, places), min(width - c, LANES)
+                best = cast(-math.inf, tops)
+                place = cast(-1, places)
+                step = min(width - c, LANES)
                 if top > begin:
                     best, place = load_whole(tops, 0, c), load_whole(places, 0, c)
                 elif head_row >= 0:
-                    best, place = load(x, head_row, c), cast(head - begin, places)
+                    best = load(x, head_row, c)
+                    place = cast(head - begin, places)
                 for r in range(top, bottom):
                     row = source(rows, r)
                     if _counts(rows, row):
@@ -224,7 +233,8 @@ def maximum(
                             prefetch_vector(x, 0, ahead + (r - top) * step)
                         value = load_whole(x, row, c) if step == LANES else load(x, row, c)
                         better = ~(value <= best) & (best == best) if rule.nan_wins else value > best
-                        best, place = where(better, value, best), where(better, r - begin, place)
+                        best = where(better, value, best)
+                        place = where(better, r - begin, place)
                 ahead += (bottom - top) * step
                 if bottom < end:
                     store_whole(tops, 0, c, best)
@@ -249,9 +259,11 @@ def spread(start: int, stop: int, mask: Matrix, cut: Cut, roots: int, dy: Matrix
 
     `cut.tile` of them at a time are laid out in `tile`, which has a vector to spare, and streamed from there.
     """
-    s, width = last_at_most(cut.offsets, len(dy), cut.first + start), dy.shape[1]
+    s = last_at_most(cut.offsets, len(dy), cut.first + start)
+    width = dy.shape[1]
     for top in range(start, stop, cut.tile):
-        row, bottom = top, min(top + cut.tile, stop)
+        row = top
+        bottom = min(top + cut.tile, stop)
         while row < bottom:
             end = min(cut.offsets[s + 1] - cut.first, bottom)
             scale = cast(1 / divisor(float(length(cut, s)), roots, 1.0), dy)
@@ -263,8 +275,10 @@ def spread(start: int, stop: int, mask: Matrix, cut: Cut, roots: int, dy: Matrix
                     store_whole(
                         tile, 0, (r - top) * width + c, cast(0, dy) if present(mask) and mask[r, 0] == 0 else slope
                     )
-            row, s = end, s + (end == cut.offsets[s + 1] - cut.first)
-        base, count = top * width, (bottom - top) * width
+            row = end
+            s = s + 1 if end == cut.offsets[s + 1] - cut.first else s
+        base = top * width
+        count = (bottom - top) * width
         at = min(until_aligned(flat, 0, base), count)
         for k in range(at):
             flat[0, base + k] = tile[0, k]

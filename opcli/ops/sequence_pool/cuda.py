@@ -29,12 +29,16 @@ def _fetch(rows: Rows, r: int, end: int, c: int, nothing: Vector) -> tuple[Vecto
 
 
 def add(item: int, rows: Rows, cut: Cut, rule: Rule, out: Pooled, pieces: Pooled, owners: Matrix) -> bool:
-    (s, begin, end), real, bad = claim(cut, item, owners), type_of(out.values), False
+    s, begin, end = claim(cut, item, owners)
+    real = type_of(out.values)
+    bad = False
     for c in range(rank() * LANES, out.values.shape[1] if s >= 0 else 0, team() * LANES):
         total = zero = cast(0, out.values)
         for r in range(begin, end, 4):  # four loads in flight
-            (v0, b0), (v1, b1) = _fetch(rows, r, end, c, zero), _fetch(rows, r + 1, end, c, zero)
-            (v2, b2), (v3, b3) = _fetch(rows, r + 2, end, c, zero), _fetch(rows, r + 3, end, c, zero)
+            v0, b0 = _fetch(rows, r, end, c, zero)
+            v1, b1 = _fetch(rows, r + 1, end, c, zero)
+            v2, b2 = _fetch(rows, r + 2, end, c, zero)
+            v3, b3 = _fetch(rows, r + 3, end, c, zero)
             total += (v0 + v1) + (v2 + v3)
             bad |= b0 | b1 | b2 | b3
         if item < cut.slots:
@@ -52,15 +56,19 @@ def _higher(best: Vector, place: Vector, value: Vector, r: int, nan_wins: bool) 
 
 
 def maximum(item: int, rows: Rows, cut: Cut, rule: Rule, out: Pooled, pieces: Pooled, owners: Matrix) -> bool:
-    (s, begin, end), bad = claim(cut, item, owners), False
+    s, begin, end = claim(cut, item, owners)
+    bad = False
     for c in range(rank() * LANES, out.values.shape[1] if s >= 0 else 0, team() * LANES):
-        head, least = end_row(cut, s, False) - cut.first, cast(-math.inf, out.values)
+        head = end_row(cut, s, False) - cut.first
+        least = cast(-math.inf, out.values)
         has_head = begin <= head < end
         best = _fetch(rows, head, end, c, least)[0] if has_head else least
         place = cast(cast(head - begin if has_head else -1, out.values), np.int32)
         for r in range(begin, end, 4):
-            (v0, b0), (v1, b1) = _fetch(rows, r, end, c, least), _fetch(rows, r + 1, end, c, least)
-            (v2, b2), (v3, b3) = _fetch(rows, r + 2, end, c, least), _fetch(rows, r + 3, end, c, least)
+            v0, b0 = _fetch(rows, r, end, c, least)
+            v1, b1 = _fetch(rows, r + 1, end, c, least)
+            v2, b2 = _fetch(rows, r + 2, end, c, least)
+            v3, b3 = _fetch(rows, r + 3, end, c, least)
             best, place = _higher(best, place, v0, r - begin, rule.nan_wins)
             best, place = _higher(best, place, v1, r + 1 - begin, rule.nan_wins)
             best, place = _higher(best, place, v2, r + 2 - begin, rule.nan_wins)
@@ -78,7 +86,8 @@ def maximum(item: int, rows: Rows, cut: Cut, rule: Rule, out: Pooled, pieces: Po
 
 
 def spread(item: int, mask: Matrix, cut: Cut, roots: int, dy: Matrix, dx: Matrix) -> None:
-    (s, begin, end), real = span(cut, item), type_of(dx)
+    s, begin, end = span(cut, item)
+    real = type_of(dx)
     for c in range(rank() * LANES, dx.shape[1] if s >= 0 else 0, team() * LANES):
         slope = load(dy, s, c) / divisor(real(length(cut, s)), roots, real(1))
         for r in range(begin, end):
@@ -104,8 +113,11 @@ class Forward(passes.Forward):
 
 class Gradient(passes.Pooling):
     def __call__(self, block: Block) -> None:
-        dy, dx, roots = block["Out@GRAD"], block["X@GRAD"], ROOTS.get(self.plan.attrs["pooltype"])
+        dy = block["Out@GRAD"]
+        dx = block["X@GRAD"]
+        roots = ROOTS.get(self.plan.attrs["pooltype"])
         if roots is None:
             return self.route(block, dx)
-        cut, teams = self.cut(block, TILE, TILE), _shape_of_teams(self.launcher, dx, dy)
+        cut = self.cut(block, TILE, TILE)
+        teams = _shape_of_teams(self.launcher, dx, dy)
         self.launcher.run(spread, cut.slots + len(dy), 0, block.get("Mask"), cut, roots, dy, dx, **teams)

@@ -35,16 +35,25 @@ NOT_POOLED = Pooled(None, None)
 
 def take_census(s: int, rows: Rows, cut: Cut, carried: Matrix, census: Matrix) -> bool:
     """`carried` is what earlier blocks found of the first sequence. It checks the mask and the ids."""
-    count, first, last, bad = 0, NOWHERE, -1, False
+    count = 0
+    first = NOWHERE
+    last = -1
+    bad = False
     begin, end = bounds(cut, s)
     for r in range(begin + rank(), end, team()):
         row = source(rows, r)
         bad |= row == BAD or (present(rows.mask) and rows.mask[r, 0] >> 1 != 0)
         if row >= 0:
-            count, first, last = count + 1, min(first, cut.first + r), cut.first + r
-    count, first, last = team_sum(count), -team_max(-first), team_max(last)
+            count = count + 1
+            first = min(first, cut.first + r)
+            last = cut.first + r
+    count = team_sum(count)
+    first = -team_max(-first)
+    last = team_max(last)
     if s == 0 and present(carried) and carried[0, COUNT]:
-        count, first, last = count + carried[0, COUNT], carried[0, FIRST], max(last, carried[0, LAST] + 0)
+        count = count + carried[0, COUNT]
+        first = carried[0, FIRST]
+        last = max(last, carried[0, LAST] + 0)
     if rank() == 0:
         census[s, COUNT], census[s, FIRST], census[s, LAST] = count, first if count else -1, last
     return bad
@@ -81,7 +90,8 @@ def merge_sums(
     item: int, cut: Cut, rule: Rule, owners: Matrix, pieces: Pooled, carries: Any, out: Pooled, step: int
 ) -> None:
     """Over the slots, and in each over `step` ranges of columns. `carries` is what comes in, and what goes on."""
-    slot, (before, after) = item // step, carries
+    slot = item // step
+    before, after = carries
     s, count = _pieces(cut, owners, slot)
     for c in range(item % step, out.values.shape[1] if s >= 0 else 0, step):
         total = 0.0
@@ -105,13 +115,17 @@ def _better(value: Any, row: int, other: Any, other_row: int) -> tuple[Any, int]
 def merge_maxima(
     item: int, cut: Cut, rule: Rule, owners: Matrix, pieces: Pooled, carries: Any, out: Pooled, step: int
 ) -> None:
-    """As `merge_sums`."""
-    slot, (before, after), real = item // step, carries, type_of(out.values)
+    """As `merge_sums`, for maxima and their rows."""
+    slot = item // step
+    before, after = carries
+    real = type_of(out.values)
     s, count = _pieces(cut, owners, slot)
     for c in range(item % step, out.values.shape[1] if s >= 0 else 0, step):
-        best, row = real(-math.inf), -1
+        best = real(-math.inf)
+        row = -1
         if present(before.values) and s == 0:
-            best, row = real(before.values[0, c]), before.chosen[0, c] + 0
+            best = real(before.values[0, c])
+            row = before.chosen[0, c] + 0
         for piece in range(rank(), count, team()):
             best, row = _better(
                 best, row, pieces.values[_slot_of(slot, piece), c], pieces.chosen[_slot_of(slot, piece), c]
@@ -130,7 +144,10 @@ def merge_maxima(
 
 def route(s: int, rows: Rows, cut: Cut, index: Matrix, last: bool, dy: Matrix, dx: Matrix) -> bool:
     """Each entry's gradient goes to the row that `index` names; without one, to the first or last row."""
-    chosen, begin, end, bad = end_row(cut, s, last), cut.offsets[s], cut.offsets[s + 1], False
+    chosen = end_row(cut, s, last)
+    begin = cut.offsets[s]
+    end = cut.offsets[s + 1]
+    bad = False
     for c in range(rank(), dy.shape[1], team()):
         row = index[s, c] if present(index) else chosen
         if row != -1 if chosen < 0 else not begin <= row < end:
@@ -159,16 +176,16 @@ class Pooling(Pass[Any]):
     def cut(self, block: Block, tile: int = 1, longest: int = NOWHERE) -> Cut:
         rows = len(block.rows)
         has_pieces = longest != NOWHERE and (rows > longest or block.continued or block.unfinished)
-        return Cut(
-            block.offsets, block.rows.start, rows, block.get("Census"), tile, longest, has_pieces * 2 * -(-rows // tile)
-        )
+        slots = 2 * -(-rows // tile) if has_pieces else 0
+        return Cut(block.offsets, block.rows.start, rows, block.get("Census"), tile, longest, slots)
 
     def carry(self, block: Block, results: Any) -> None:
         """Keep the last row of `results` if its sequence goes on."""
         self.carried = gather(self.launcher, results[len(results) - 1 :], results.dtype) if block.unfinished else None
 
     def route(self, block: Block, dx: Any) -> None:
-        dy, last = block["Out@GRAD"], self.plan.attrs["pooltype"] == "LAST"
+        dy = block["Out@GRAD"]
+        last = self.plan.attrs["pooltype"] == "LAST"
         args = self.rows(block), self.cut(block), block.get("MaxIndex"), last, dy, dx
         self.launcher.run(
             route, len(dy), 64 + dx.nbytes / max(len(dy), 1), *args, team=self.launcher.team_for(dy.shape[1])
@@ -177,7 +194,8 @@ class Pooling(Pass[Any]):
 
 class Census(Pooling):
     def __call__(self, block: Block) -> None:
-        census, mean = block["Census"], len(block.rows) // len(block.sequences)
+        census = block["Census"]
+        mean = len(block.rows) // len(block.sequences)
         args = self.rows(block), self.cut(block), self.carried, census
         self.launcher.run(take_census, len(census), 16 * mean + 32, *args, team=self.launcher.team_for(mean // 4, 256))
         self.carry(block, census)
@@ -193,13 +211,19 @@ class Forward(Pooling):
         raise NotImplementedError
 
     def __call__(self, block: Block) -> None:
-        plan, launcher, rows, values = self.plan, self.launcher, self.rows(block), block["Out"]
-        pooltype, pad, width = plan.attrs["pooltype"], plan.attrs["pad_value"], values.shape[1]
+        plan = self.plan
+        launcher = self.launcher
+        rows = self.rows(block)
+        values = block["Out"]
+        pooltype = plan.attrs["pooltype"]
+        pad = plan.attrs["pad_value"]
+        width = values.shape[1]
         if pooltype in ("FIRST", "LAST"):
             args: tuple[Any, ...] = rows, self.cut(block), pooltype == "LAST", pad, self.carried, values
             launcher.run_rows(pick, len(values), (values, rows.values), *args)
             return self.carry(block, values)
-        cut, rule = self.cut(block, *self.tiling(width)), Rule(ROOTS.get(pooltype, -1), pad, not plan.compat)
+        cut = self.cut(block, *self.tiling(width))
+        rule = Rule(ROOTS.get(pooltype, -1), pad, not plan.compat)
         out = Pooled(values, block.get("MaxIndex"))
         if not cut.slots:
             return self.reduce(rows, cut, rule, out, NOT_POOLED, None)
@@ -211,7 +235,8 @@ class Forward(Pooling):
 
         # A GPU sums a piece, which is short, in the job's own type.
         pieces = room(cut.slots, np.float64 if launcher.module == "cpu" else plan.dtype)
-        owners, before = launcher.empty((cut.slots,), np.int64), self.carried or NOT_POOLED
+        owners = launcher.empty((cut.slots,), np.int64)
+        before = self.carried or NOT_POOLED
         self.carried = room(1, np.float64) if block.unfinished else NOT_POOLED
         self.reduce(rows, cut, rule, out, pieces, owners)
         size = launcher.team_for(cut.slots // 16)

@@ -22,7 +22,9 @@ def _weight(length: int, pooltype: str) -> float:
 
 
 def forward(t: Tensors, attrs: Attrs, compat: bool) -> Tensors:
-    x, offsets, pooltype = t["X"], t["X@LOD0"], attrs["pooltype"]
+    x = t["X"]
+    offsets = t["X@LOD0"]
+    pooltype = attrs["pooltype"]
     out = np.full((len(offsets) - 1, *x.shape[1:]), attrs["pad_value"], np.float64)
     index = np.full(out.shape, -1, np.int32)
     for s, (begin, end) in enumerate(pairwise(offsets)):
@@ -37,7 +39,8 @@ def forward(t: Tensors, attrs: Attrs, compat: bool) -> Tensors:
 
 
 def gradient(t: Tensors, attrs: Attrs, compat: bool) -> Tensors:
-    x, pooltype = t["X"], attrs["pooltype"]
+    x = t["X"]
+    pooltype = attrs["pooltype"]
     dx = np.zeros_like(x)
     for s, (begin, end) in enumerate(pairwise(t["X@LOD0"])):
         if begin == end:

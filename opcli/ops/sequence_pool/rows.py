@@ -37,7 +37,7 @@ class Cut(NamedTuple):
     """None if every row counts."""
     tile: int
     longest: int
-    """Of the sequences that are not cut."""
+    """The rows of the longest sequence that is not cut into pieces."""
     slots: int
     """Items below this are slots for pieces, and the others are the sequences."""
 
@@ -53,7 +53,7 @@ class Rule(NamedTuple):
     roots: int
     pad: float
     nan_wins: bool
-    """If not, a NaN counts only in a sequence's first row."""
+    """If false, a NaN counts only in a sequence's first row."""
 
 
 def source(rows: Rows, r: int) -> int:
@@ -75,7 +75,8 @@ def bounds(cut: Cut, s: int) -> tuple[int, int]:
 
 
 def is_in_pieces(cut: Cut, s: int) -> bool:
-    begin, end = cut.offsets[s] - cut.first, cut.offsets[s + 1] - cut.first
+    begin = cut.offsets[s] - cut.first
+    end = cut.offsets[s + 1] - cut.first
     return end - begin > cut.longest or begin < 0 or end > cut.rows
 
 

@@ -16,7 +16,8 @@ def infer(specs: Specs) -> Inferred:
         raise InputError(
             f"shard_id is {shard_id}, outside [0, {nshards}), the shards that ", Option("nshards"), " gives"
         )
-    given, ignored = specs.inputs["X"].dtype, specs.attrs["ignore_value"]
+    given = specs.inputs["X"].dtype
+    ignored = specs.attrs["ignore_value"]
     limits = np.iinfo(np.int32 if (given.kind, given.itemsize) == ("i", 4) else np.int64)
     if not limits.min <= ignored <= limits.max:
         raise InputError(f"ignore_value is {ignored}, which does not fit the {limits.dtype} of X")
@@ -33,7 +34,8 @@ class Shard(NamedTuple):
 
 
 def shard_of(plan: Plan) -> Shard:
-    limit, number = plan.attrs["index_num"], plan.attrs["shard_id"]
+    limit = plan.attrs["index_num"]
+    number = plan.attrs["shard_id"]
     size = -(-limit // plan.attrs["nshards"])
     return Shard(min(number * size, limit), min((number + 1) * size, limit), limit, plan.attrs["ignore_value"])
 

@@ -25,7 +25,8 @@ def cases(rng: Rng) -> Iterator[Case]:
 
 
 def random(rng: Rng) -> Case:
-    count, nshards = size(rng, 2**40), size(rng, 9)
+    count = size(rng, 2**40)
+    nshards = size(rng, 9)
     return Case(
         "random",
         {"X": rng.integers(0, count, (size(rng, 9000), 1))},

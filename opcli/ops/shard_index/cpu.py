@@ -30,8 +30,9 @@ def renumbered(index: Vector, shard: Shard) -> tuple[Vector, Vector]:
 
 
 def renumber(start: int, stop: int, x: Matrix, shard: Shard, out: Matrix) -> int:
-    """Over vectors; `x` and `out` are one row each."""
-    bad, streamed = cast(0, x) < 0, until_aligned(out, 0, 0) == 0 and x.shape[1] >= STREAMED
+    """An item is a vector. `x` and `out` are one row each."""
+    bad = cast(0, x) < 0
+    streamed = until_aligned(out, 0, 0) == 0 and x.shape[1] >= STREAMED
     for at in range(start * LANES, stop * LANES, LANES):
         prefetch_vector(x, 0, at + 512)
         within, outside = renumbered(load(x, 0, at), shard)
@@ -45,5 +46,6 @@ def renumber(start: int, stop: int, x: Matrix, shard: Shard, out: Matrix) -> int
 
 class Forward(Pass[Threads]):
     def __call__(self, block: Block) -> None:
-        x, out = block["X"].reshape(1, -1), block["Out"].reshape(1, -1)
+        x = block["X"].reshape(1, -1)
+        out = block["Out"].reshape(1, -1)
         self.launcher.run(renumber, -(-x.size // LANES), 2 * LANES * x.itemsize, x, shard_of(self.plan), out)

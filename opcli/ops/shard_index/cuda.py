@@ -15,8 +15,10 @@ def renumber(i: int, x: Matrix, first: int, shard: Shard, out: Matrix) -> bool:
     if at + LANES > x.shape[1]:
         return False
     has_other = other + LANES <= x.shape[1]
-    a, b = load(x, 0, at), load(x, 0, other if has_other else at)
-    (a, a_bad), (b, b_bad) = renumbered(a, shard), renumbered(b, shard)
+    a = load(x, 0, at)
+    b = load(x, 0, other if has_other else at)
+    a, a_bad = renumbered(a, shard)
+    b, b_bad = renumbered(b, shard)
     store(out, 0, at, a)
     if has_other:
         store(out, 0, other, b)
@@ -25,8 +27,12 @@ def renumber(i: int, x: Matrix, first: int, shard: Shard, out: Matrix) -> bool:
 
 class Forward(Pass[Launcher]):
     def __call__(self, block: Block) -> None:
-        gpu, x, out = self.launcher, block["X"].reshape(1, -1), block["Out"].reshape(1, -1)
-        lanes, size, shard = gpu.lanes_for(x, out, peeled=True), gpu.team_for(32), shard_of(self.plan)
+        gpu = self.launcher
+        x = block["X"].reshape(1, -1)
+        out = block["Out"].reshape(1, -1)
+        lanes = gpu.lanes_for(x, out, peeled=True)
+        size = gpu.team_for(32)
+        shard = shard_of(self.plan)
         gpu.run(renumber, -(-x.size // (2 * size * lanes)), 0, x, 0, shard, out, team=size, lanes=lanes)
         if spare := x.size % lanes:
             gpu.run(renumber, -(-spare // (2 * size)), 0, x, x.size - spare, shard, out, team=size)

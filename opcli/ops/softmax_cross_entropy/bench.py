@@ -27,7 +27,8 @@ WORKLOADS = (
 
 
 def with_numpy(t: Tensors, attrs: Attrs) -> Peer | None:
-    x, at = t["Logits"], (np.arange(len(t["Logits"]))[:, None], t["Label"])
+    x = t["Logits"]
+    at = (np.arange(len(t["Logits"]))[:, None], t["Label"])
 
     def exponentials() -> tuple[Array, Array, Array]:
         top = x.max(1, keepdims=True)

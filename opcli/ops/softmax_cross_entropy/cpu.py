@@ -32,7 +32,9 @@ def narrow_loss(start: int, stop: int, x: Matrix, targets: Targets, loss: Matrix
             for c in range(width):
                 tile[c, k] = x[first + k, c]
             tile[width, k] = x[first + k, label]
-        top, others, ties = cast(-math.inf, tile), cast(0, tile), cast(-1, tile)
+        top = cast(-math.inf, tile)
+        others = cast(0, tile)
+        ties = cast(-1, tile)
         for c in range(width):
             top = where(load_whole(tile, c, 0) > top, load_whole(tile, c, 0), top)
         for c in range(width):
@@ -47,8 +49,10 @@ class Forward(portable.Forward):
     launcher: Threads
 
     def __call__(self, block: Block) -> None:
-        x, width = block["Logits"], self.plan["K"]
+        x = block["Logits"]
+        width = self.plan["K"]
         if width > NARROW or self.plan.attrs["soft_label"] or self.plan["NT"] != 1:
             return super().__call__(block)
-        args, tile = (x, block.targets, block["Loss"].reshape(1, -1)), ((width + 1, LANES), self.plan.dtype)
+        args = (x, block.targets, block["Loss"].reshape(1, -1))
+        tile = ((width + 1, LANES), self.plan.dtype)
         self.launcher.run(narrow_loss, self.launcher.vectors(len(x)), LANES * (64 + 16 * width), *args, scratch=[tile])

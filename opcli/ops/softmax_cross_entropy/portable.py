@@ -17,9 +17,11 @@ def soft_loss(i: int, x: Matrix, weights: Matrix, targets: Targets, loss: Matrix
     value = 0.0
     if counts(targets, i):
         top, rest = summary(x, i)
-        terms, log_sum = cast(cast(0, x), np.float64), math.log1p(rest)
+        terms = cast(cast(0, x), np.float64)
+        log_sum = math.log1p(rest)
         for c in range(rank() * LANES, x.shape[1], team() * LANES):
-            weight, below = cast(load(weights, i, c), np.float64), top - cast(load(x, i, c), np.float64)
+            weight = cast(load(weights, i, c), np.float64)
+            below = top - cast(load(x, i, c), np.float64)
             terms += where(weight == 0, 0, weight * (below + log_sum))
         value = team_sum(total(terms))
     if rank() == 0:
@@ -45,7 +47,8 @@ def soft_gradient(i: int, x: Matrix, weights: Matrix, targets: Targets, compat: 
 
 class Forward(Pass[Launcher]):
     def __call__(self, block: Block) -> None:
-        x, loss = block["Logits"], block["Loss"]
+        x = block["Logits"]
+        loss = block["Loss"]
         if self.plan.attrs["soft_label"]:
             return run_softmax(self.launcher, soft_loss, (x, block["Label"]), x, block["Label"], block.targets, loss)
         run_softmax(self.launcher, softmax_loss, (x,), x, block.targets, loss, peeled=True)
@@ -53,7 +56,10 @@ class Forward(Pass[Launcher]):
 
 class Gradient(Pass[Launcher]):
     def __call__(self, block: Block) -> None:
-        x, label, dy, dx = block["Logits"], block["Label"], block["Loss@GRAD"], block["Logits@GRAD"]
+        x = block["Logits"]
+        label = block["Label"]
+        dy = block["Loss@GRAD"]
+        dx = block["Logits@GRAD"]
         if self.plan.attrs["soft_label"]:
             args = x, label, block.targets, self.plan.compat, dy, dx
             return run_softmax(self.launcher, soft_gradient, (x, label, dx), *args)

@@ -17,10 +17,11 @@ def _log_softmax(logits: Array) -> Array:
 
 
 def _weights(t: Tensors, attrs: Attrs) -> Array:
-    """Of each class in each row."""
+    """The weight of each class in each row."""
     if attrs.get("soft_label"):
         return t["Label"]
-    weights, counts = np.zeros_like(t["Logits"]), t["Label"] != attrs["ignore_index"]
+    weights = np.zeros_like(t["Logits"])
+    counts = t["Label"] != attrs["ignore_index"]
     np.add.at(weights, (np.nonzero(counts)[0], t["Label"][counts]), 1)
     return weights / counts.sum(1, keepdims=True)
 
@@ -31,7 +32,8 @@ def forward(t: Tensors, attrs: Attrs, compat: bool) -> Tensors:
 
 
 def gradient(t: Tensors, attrs: Attrs, compat: bool) -> Tensors:
-    log_p, weights = _log_softmax(t["Logits"]), _weights(t, attrs)
+    log_p = _log_softmax(t["Logits"])
+    weights = _weights(t, attrs)
     mass = weights.sum(1, keepdims=True) if attrs.get("soft_label") and not compat else 1
     slopes = np.where(weights == mass, np.expm1(log_p) * mass, np.exp(log_p) * mass - weights)
     return {"Logits@GRAD": t["Loss@GRAD"] * slopes}

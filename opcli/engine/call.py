@@ -21,6 +21,7 @@ from opcli.engine.run.blocks import Bound
 from opcli.engine.run.loop import run_job
 from opcli.engine.run.whole import run_whole
 from opcli.errors import InputError, UnusedWarning
+from opcli.host import Shape
 from opcli.host.memory import parse_size
 from opcli.kernels.launch import HOST, Threads
 from opcli.ops.job import Job
@@ -58,6 +59,8 @@ class Recipe:
         self.unused = inputs.unused_tensors
         self._request = request
         self._cpu = Threads(request.threads)
+        self._last: tuple[list[Shape], Job | None] = [], None
+        """The shapes that the guards last passed."""
         self._inputs = [
             (name, member.name, member.source.dtype, inputs.stored[name] is not member.source)
             for name, member in inputs.members.items()
@@ -77,12 +80,14 @@ class Recipe:
             if look(key, tensors[key]) != seen:
                 return None
         arrays = {}
+        shapes = []
         for name, key, dtype, is_bfloat16 in self._inputs:
             if type(array := tensors[key]) is not np.ndarray:
                 array = as_array(key, array, self._request.device)
             if array.dtype != dtype:
                 return None
             arrays[name] = bits_as_bfloat16(array) if is_bfloat16 else array
+            shapes.append(array.shape)
         levels = []
         for key, dtype, form in self._levels:
             if type(array := tensors[key]) is not np.ndarray:
@@ -90,15 +95,19 @@ class Recipe:
             if array.dtype != dtype:
                 return None
             levels.append((array, form))
+            shapes.append(array.shape)
         program = self.program
-        if not (counts := program.measure(arrays, count_sequences(*levels[-1]) if levels else None)):
-            return None
-        lead, rows, sequences = counts
-        job = Job(
-            program, lead, rows, sequences, {**program.attrs, **derived} if derived else program.attrs, self.found
-        )
+        last_shapes, job = self._last
+        if job is None or shapes != last_shapes:
+            if not (counts := program.measure(arrays, count_sequences(*levels[-1]) if levels else None)):
+                return None
+            job = Job(program, *counts, program.attrs, self.found)
+            self._last = shapes, job
+        if derived:
+            job = job._replace(attrs={**program.attrs, **derived})
+        rows = job.rows
         launcher = self._cpu if self._request.device == "cpu" else resident
-        if launcher is None or rows * self._each_row + sequences * self._each_sequence > self._budget:
+        if launcher is None or rows * self._each_row + job.sequences * self._each_sequence > self._budget:
             stored = {name: ArraySource(key, arrays[name]) for name, key, _, _ in self._inputs}
             return _in_blocks(Bound.of(self._request, program, job, stored, self._lod(levels, rows)), resident)
         try:

@@ -38,7 +38,8 @@ class Runner:
 
     def run(self, block: Block) -> None:
         """Compute a block. The results that it brings no room for are allocated, and left in it."""
-        block.update(self._tables)
+        if self._tables:
+            block.update(self._tables)
         for name, slot in self._sweep.writes.items():
             role = slot.tensor.role
             if (role is ROW or role is SEQUENCE) and name not in block:

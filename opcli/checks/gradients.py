@@ -14,7 +14,6 @@ from opcli.checks.problem import Problem, excerpt
 from opcli.checks.rounding import streamed_tolerances
 from opcli.checks.tolerance import Tolerance, Verdict
 from opcli.engine.batch.item import Item, prepare_file, run_item
-from opcli.engine.bind.names import answering, listing
 from opcli.engine.request import Request
 from opcli.engine.run import blocks
 from opcli.engine.run.blocks import Bound
@@ -24,6 +23,7 @@ from opcli.ops.case import Tensors
 from opcli.ops.job import counted
 from opcli.ops.tensors import MASK, Role
 from opcli.storage.files import Files, Location
+from opcli.storage.members import answering, listing
 
 MOST_ENTRIES = 1 << 22  # in the rows that are checked
 

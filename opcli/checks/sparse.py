@@ -5,10 +5,10 @@ from typing import NamedTuple
 import numpy as np
 
 from opcli.checks.tolerance import Tolerance, Verdict, compare_tensors
-from opcli.engine.bind.names import answering, only
 from opcli.errors import InputError
 from opcli.host import INT64, Array, arithmetic_dtype, distinct, is_float, memory, widened
 from opcli.storage.convert import convert
+from opcli.storage.members import answering, only
 from opcli.storage.source import PLAIN, Access, ArraySource, Container, Source
 from opcli.storage.spelling import sparse_names
 

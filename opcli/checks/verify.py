@@ -16,7 +16,6 @@ from opcli.checks.reference import reference
 from opcli.checks.rounding import tolerances
 from opcli.checks.shrink import shrunk
 from opcli.checks.tolerance import Tolerance, Verdict
-from opcli.engine.bind.attributes import parse
 from opcli.errors import InputError
 from opcli.host import threads
 from opcli.host.interrupt import on_interrupt
@@ -65,7 +64,7 @@ def _filter(operator: Operator, only: Sequence[str]) -> Callable[[Case], bool]:
         if not sign or not (attribute := attributes.get(normal(name.replace("-", "")))):
             known = ", ".join(each.name for each in operator.attributes) or "none"
             raise InputError(f"--only {text}: write it as ATTRIBUTE=VALUE. {operator.name} has: {known}")
-        wanted.setdefault(attribute.name, []).append(parse(attribute, value, f"--only {attribute.name}"))
+        wanted.setdefault(attribute.name, []).append(attribute.parse(value, f"--only {attribute.name}"))
 
     def value_of(case: Case, name: str) -> Any:
         attribute = attributes[normal(name)]

@@ -11,7 +11,8 @@ import click
 from opcli import ops
 from opcli.errors import InputError
 from opcli.host.memory import parse_size
-from opcli.ops.declare import Attribute, Operator
+from opcli.ops.attributes import Attribute
+from opcli.ops.declare import Operator
 from opcli.ops.tensors import Tensor
 
 F = TypeVar("F", bound=Callable[..., Any])

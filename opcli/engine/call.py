@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from opcli.devices import open_device
-from opcli.engine.bind import Inputs, attributes, bind
+from opcli.engine.bind import Inputs, bind
 from opcli.engine.prepare import compiled, with_labels
 from opcli.engine.request import Request
 from opcli.engine.run import blocks, results, tables
@@ -147,10 +147,10 @@ class Caller:
         for name, value in flags.items():
             attribute = self._declared.get(name)
             if attribute and attribute.derive and value is not None:  # each job brings it, so a program serves any
-                derived[name] = attributes.from_flag(attribute, value)
+                derived[name] = attribute.from_flag(value)
                 value = "derived"
             elif type(value) not in EXACT:
-                value = repr(attributes.from_flag(attribute, value)) if attribute else None
+                value = repr(attribute.from_flag(value)) if attribute else None
             signature += ((name, type(flags[name]), value),)
         for recipe in self._recipes.get(signature, ()):
             if (outputs := recipe.run(tensors, derived, resident)) is not None:

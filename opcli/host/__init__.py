@@ -60,3 +60,11 @@ def widened(values: Array) -> Array:
         return np.asarray(np.left_shift(values.view(np.uint16), 16, dtype=np.uint32)).view(np.float32)
     is_half = values.dtype.kind == "f" and values.dtype.itemsize == 2
     return values.astype(np.float32 if is_half else native(values.dtype), copy=False)
+
+
+def plain(value: Any) -> Any:
+    """NumPy's scalars, one-element arrays and bytes as Python's numbers and text."""
+    if isinstance(value, np.ndarray | np.generic):
+        value = widened(np.asarray(value)) if is_bfloat16(value.dtype) else value
+        value = value.item() if value.size == 1 else [plain(item) for item in np.ravel(value)]
+    return value.decode(errors="replace") if isinstance(value, bytes) else value

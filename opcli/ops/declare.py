@@ -2,7 +2,6 @@
 
 import importlib
 import importlib.util
-import math
 import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
@@ -12,34 +11,13 @@ from typing import TYPE_CHECKING, Any
 
 from opcli.errors import InputError, Option, Words
 from opcli.host.forks import cached_property
+from opcli.ops.attributes import Attribute
 from opcli.ops.plan import Inferred, Spec, Specs, Survey
 from opcli.ops.tensors import Role, Tensor
 
 if TYPE_CHECKING:
     from opcli.host import Array
     from opcli.ops.job import Block, Job
-
-
-@dataclass(frozen=True)
-class Attribute:
-    name: str
-    type: type
-    default: Any
-    help: str
-    choices: Mapping[str, str] = field(default_factory=dict)
-    """Each spelling in upper case, and the value that it stands for."""
-    least: float = -math.inf
-    required: bool = False
-    """Whether every job needs it, and not only one with certain tensors."""
-    from_files: bool = True
-    affects_result: bool = False
-    """Unless it has its default value, an operator that does not take it refuses it."""
-    derive: Callable[["Array"], Any] | None = None
-    """Its value when none is given, from the first labels that count. Such an attribute is no part of a plan."""
-
-    @property
-    def flag(self) -> str:
-        return Option(self.name).flag
 
 
 SPARSE = Attribute("is_sparse", bool, False, "Give W@GRAD row-sparse: the rows in use alone.")

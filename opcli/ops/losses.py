@@ -9,7 +9,8 @@ import numpy as np
 
 from opcli.errors import MissingAttribute, Option
 from opcli.host import Array
-from opcli.ops.declare import Attribute, Changes, Operator
+from opcli.ops.attributes import Attribute
+from opcli.ops.declare import Changes, Operator
 from opcli.ops.plan import Inferred, Node, Plan, Specs
 from opcli.ops.tensors import MASK, Aliases, Bounds, Kind, Role, Tensor
 

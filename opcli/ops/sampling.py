@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from opcli.errors import InputError, Option
 from opcli.host import Array
 from opcli.kernels import HUGE
-from opcli.ops.declare import Attribute
+from opcli.ops.attributes import Attribute
 from opcli.ops.job import Job
 from opcli.ops.losses import LABEL
 from opcli.ops.plan import Plan, Size, Specs

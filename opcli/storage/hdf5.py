@@ -9,11 +9,12 @@ import numpy as np
 from h5py import h5a, h5d, h5g, h5l, h5o, h5p
 
 from opcli.errors import InputError, NotNumbers
+from opcli.host import plain
 from opcli.host.forks import cached_property
 from opcli.storage import hdf5_links, netcdf
 from opcli.storage.hdf5_datasets import is_plain_bitfield, open_dataset
 from opcli.storage.raw import Bytes, LocalBytes
-from opcli.storage.source import ArraySource, Container, Source, plain, reading, require_scalar
+from opcli.storage.source import ArraySource, Container, Source, reading, require_scalar
 
 MATLAB_TYPES = {"single": "f4", "double": "f8", "logical": "u1"} | {
     f"{sign}int{bits}": f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)

@@ -14,6 +14,7 @@ from opcli.storage.atomic import atomic
 from opcli.storage.formats import open_file
 from opcli.storage.sink import TOTALS, Layout, Sink
 from opcli.storage.source import Container
+from opcli.version import FORMAT, VERSION
 
 SUFFIXES = (".h5", ".hdf5", ".npz")
 RECORD = (
@@ -28,6 +29,22 @@ RECORD = (
     *TOTALS,
 )
 """The attributes that say what a file is, besides those of the operator."""
+
+
+def make_record(
+    operator: str, compat: str | None, attrs: Mapping[str, Any], tensors: Iterable[str], stamp: str
+) -> dict[str, Any]:
+    """The attributes of a result. `stamp` is a digest of what it comes from."""
+    used = {name: value for name, value in attrs.items() if value is not None}
+    return {
+        "opcli_format": FORMAT,
+        "opcli_version": VERSION,
+        "opcli_tensors": ",".join(tensors),
+        "opcli_stamp": stamp,
+        "operator": operator,
+        "compat": compat or "none",
+        **{name: ",".join(map(str, value)) if isinstance(value, list) else value for name, value in used.items()},
+    }
 
 
 def record_of(container: Container) -> dict[str, Any]:

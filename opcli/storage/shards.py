@@ -61,6 +61,17 @@ def _open_url(url: str) -> Container:
     return container
 
 
+def rejoined(places: list[str], files: Files) -> list[str]:
+    """Shards from a list that was split at every comma. One in a URL's query does not begin another shard."""
+    joined = places[:1]
+    for place in places[1:]:
+        if is_url(joined[-1]) and "?" in joined[-1] and not is_url(place) and not files.parse(place).path.exists():
+            joined[-1] += "," + place
+        else:
+            joined.append(place)
+    return joined
+
+
 def open_shard(place: str, table: str, files: Files) -> Shard:
     if is_url(place) and place.partition(":")[0].lower() in LOCAL_SCHEMES:  # a file is a file, however it is named
         path = place.partition("://")[2]

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opcli.errors import Damaged, InputError, NotNumbers
-from opcli.host import BFLOAT16, Array, DType, Shape, is_bfloat16, memory, threads, widened
+from opcli.host import BFLOAT16, Array, DType, Shape, is_bfloat16, memory, plain, threads
 from opcli.storage.spelling import level_of, normal, sparse_names
 from opcli.storage.versions import Version
 
@@ -460,14 +460,6 @@ class Container:
         self.note_values(name)
         with reading(self.label_of(name)):
             return plain(self._value(name))
-
-
-def plain(value: Any) -> Any:
-    """NumPy's scalars, one-element arrays and bytes as Python's numbers and text."""
-    if isinstance(value, np.ndarray | np.generic):
-        value = widened(np.asarray(value)) if is_bfloat16(value.dtype) else value
-        value = value.item() if value.size == 1 else [plain(item) for item in np.ravel(value)]
-    return value.decode(errors="replace") if isinstance(value, bytes) else value
 
 
 def require_scalar(label: str, shape: Shape | None) -> None:

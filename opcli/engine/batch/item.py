@@ -6,22 +6,21 @@ import os
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from opcli.devices import open_device
 from opcli.engine.batch.report import PHASES, Report, describe, refused
 from opcli.engine.prepare import Prepared, prepare
 from opcli.engine.request import Request
 from opcli.engine.run import results, tables
-from opcli.engine.run.blocks import Bound
 from opcli.engine.run.loop import Outcome, Progress, run_job
-from opcli.engine.run.totals import Loss
 from opcli.errors import InputError
 from opcli.host.clock import Clock, phase
+from opcli.ops.totals import Loss
 from opcli.storage import output
 from opcli.storage.files import Files, Location
 from opcli.storage.sink import CHECKSUM, COUNTED_ROWS, Sink, word_sum
-from opcli.version import FORMAT, VERSION
+from opcli.version import VERSION
 
 Compute = Callable[[Prepared, Sink], Outcome]
 """Computes a job into a sink, here or on a cluster."""
@@ -67,19 +66,6 @@ def _stamp(prepared: Prepared) -> str:
     return digest(prepared) if is_known else os.urandom(16).hex()
 
 
-def _record(bound: Bound, names: list[str], stamp: str) -> dict[str, Any]:
-    used = {name: value for name, value in bound.job.attrs.items() if value is not None}
-    return {
-        "opcli_format": FORMAT,
-        "opcli_version": VERSION,
-        "opcli_tensors": ",".join(names),
-        "opcli_stamp": stamp,
-        "operator": bound.request.name,
-        "compat": bound.request.compat or "none",
-        **{name: ",".join(map(str, value)) if isinstance(value, list) else value for name, value in used.items()},
-    }
-
-
 def _up_to_date(path: Path, stamp: str, loss: str) -> Loss | None:
     """The loss of an output that has this stamp and is whole. A power cut may leave its name without its data."""
     record = output.read_record(path)
@@ -105,11 +91,8 @@ def _writing(prepared: Prepared, path: Path | None, stamp: str) -> Iterator[Sink
     bound = prepared.bound
     found = path and output.state(path)
     layouts = results.layouts_of(bound)
-    with (
-        output.writing(path, layouts, _record(bound, list(layouts), stamp))
-        if path
-        else contextlib.nullcontext(Sink({})) as sink
-    ):
+    record = output.make_record(bound.request.name, bound.request.compat, bound.job.attrs, layouts, stamp)
+    with output.writing(path, layouts, record) if path else contextlib.nullcontext(Sink({})) as sink:
         yield sink
         for version in versions:
             version.check()

@@ -9,10 +9,10 @@ from opcli.engine.request import Request
 from opcli.engine.run import blocks, results
 from opcli.engine.run.blocks import Bound
 from opcli.engine.run.loop import Outcome
-from opcli.engine.run.totals import Loss
 from opcli.errors import InputError
 from opcli.host import Shape
 from opcli.ops.tensors import Kind, Role
+from opcli.ops.totals import Loss
 from opcli.storage.spelling import level_name
 from opcli.storage.urls import redacted
 

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from opcli.engine.bind import attributes, unhonoured
 from opcli.engine.bind.attributes import Setting
 from opcli.engine.bind.lod import bind_lod
-from opcli.engine.bind.names import Member
 from opcli.engine.bind.shards import open_shards
 from opcli.engine.bind.tensors import Binding
 from opcli.engine.plan.compiler import Options, declarations
@@ -18,6 +17,7 @@ from opcli.ops.plan import Spec
 from opcli.ops.tensors import Kind, Role, Tensor
 from opcli.storage.convert import convert
 from opcli.storage.files import Files
+from opcli.storage.members import Member
 from opcli.storage.offsets import Offsets
 from opcli.storage.source import Container, Source, as_bfloat16, check_written
 from opcli.storage.versions import Version

@@ -4,11 +4,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from opcli.engine.bind.names import Member, only
 from opcli.engine.bind.tensors import Binding
 from opcli.engine.plan.shapes import leading_axes
 from opcli.errors import Either, InputError, ignoring
 from opcli.ops.tensors import MASK, Role
+from opcli.storage.members import Member, only
 from opcli.storage.offsets import Offsets, checked_levels
 from opcli.storage.source import Container, Source
 from opcli.storage.spelling import Form, LevelName, level_name, level_of, normal

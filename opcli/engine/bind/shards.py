@@ -3,25 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
-from opcli.engine.bind.biases import check_bias
-from opcli.engine.bind.names import Member
 from opcli.engine.bind.tensors import Binding
+from opcli.engine.bind.unhonoured import check_bias
 from opcli.errors import InputError, Option
 from opcli.ops.declare import EPMAP, HEIGHT_SECTIONS, PREFETCH, REMOTE_PREFETCH, SPARSE, TABLE_NAMES
-from opcli.storage.files import Files
+from opcli.storage.members import Member
 from opcli.storage.source import Source
-from opcli.storage.urls import is_url
-
-
-def _rejoined(places: list[str], files: Files) -> list[str]:
-    """A comma in a URL's query does not begin another shard."""
-    joined = places[:1]
-    for place in places[1:]:
-        if is_url(joined[-1]) and "?" in joined[-1] and not is_url(place) and not files.parse(place).path.exists():
-            joined[-1] += "," + place
-        else:
-            joined.append(place)
-    return joined
 
 
 def open_shards(binding: Binding, attrs: Mapping[str, Any]) -> tuple[dict[str, Source], dict[str, Any]]:
@@ -39,9 +26,9 @@ def open_shards(binding: Binding, attrs: Mapping[str, Any]) -> tuple[dict[str, S
         raise InputError(
             Option(EPMAP.name), " asks for prefetch, and ", Option(REMOTE_PREFETCH.name, False), " forbids it"
         )
-    from opcli.storage.shards import Sharded, open_shard
+    from opcli.storage.shards import Sharded, open_shard, rejoined
 
-    places = _rejoined(places, binding.files)
+    places = rejoined(places, binding.files)
     tables = tables if tables and len(tables) > 1 else (tables or [name]) * len(places)
     for attribute, values in ((TABLE_NAMES, tables), (HEIGHT_SECTIONS, sections or places)):
         if len(values) != len(places):

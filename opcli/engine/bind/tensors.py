@@ -4,12 +4,13 @@ import os
 from collections.abc import Iterable, Mapping
 
 from opcli.engine.bind.attributes import lineage
-from opcli.engine.bind.names import Meaning, Member, answering, listing, meaning_of, only
+from opcli.engine.bind.names import Meaning, meaning_of
 from opcli.engine.request import Request
 from opcli.errors import Either, InputError, Option, Words
 from opcli.ops.declare import EPMAP
 from opcli.ops.tensors import GRAD, Tensor
 from opcli.storage.files import Files
+from opcli.storage.members import Member, answering, listing, only
 from opcli.storage.output import RECORD, record_of
 from opcli.storage.source import Container
 from opcli.storage.spelling import level_name, normal

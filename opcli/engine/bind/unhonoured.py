@@ -2,37 +2,21 @@
 
 from collections.abc import Mapping
 from functools import cache
-from typing import Any
 
 from opcli import ops
 from opcli.engine.bind import attributes
-from opcli.engine.bind.biases import BIAS, check_bias
-from opcli.engine.bind.names import Member, answering, meaning_of
+from opcli.engine.bind.names import meaning_of
 from opcli.engine.bind.tensors import Binding
-from opcli.errors import InputError, ignoring
-from opcli.ops.declare import Attribute, Operator
-from opcli.ops.tensors import Aliases, Role, Tensor
+from opcli.errors import Either, InputError, ignoring
+from opcli.ops.attributes import Attribute
+from opcli.ops.declare import Operator
+from opcli.ops.foreign import FOREIGN, LOGIT_SETTINGS, TIED, is_neutral, logit_changes
+from opcli.ops.tensors import Role, Tensor
+from opcli.storage.layers import BIAS, biases_of
+from opcli.storage.members import Member, answering
 from opcli.storage.output import record_of
 from opcli.storage.spelling import normal
 from opcli.storage.versions import Version
-
-AXIS = Attribute("axis", int, -1, "")
-# What other libraries take and no operator here does. The operators' own that affect a result join these.
-FOREIGN: tuple[Tensor | Attribute, ...] = (
-    AXIS,
-    Attribute("label_smoothing", float, 0.0, ""),
-    Attribute("use_softmax", bool, True, ""),
-    Tensor("SampleWeights", "", "", aliases=Aliases(("sample_weight", "loss_weights", "loss_weight"))),
-    Tensor("ClassWeights", "", "", aliases=Aliases(("class_weight",))),
-    Tensor("LossMask", "", "", aliases=Aliases(("padding_mask", "key_padding_mask", "label_mask", "labels_mask"))),
-)
-# The settings of a model's config.json that change its logits, each with the value that does not.
-LOGIT_SETTINGS: dict[str, Any] = dict.fromkeys(
-    ("final_logit_softcapping", "logits_soft_cap", "output_logit_soft_cap"), 0
-)
-LOGIT_SETTINGS |= dict.fromkeys(
-    ("logit_scale", "logits_scaling", "lm_head_multiplier", "output_multiplier_scale", "output_multiplier"), 1
-)
 
 
 def _declared(operator: Operator) -> list[Tensor | Attribute]:
@@ -48,14 +32,6 @@ def _affecting() -> dict[str, Tensor | Attribute]:
     """All that affects a result, by each of its normal names."""
     declared = [each for op in ops.operators() for each in _declared(op) if each.affects_result]
     return {name: each for each in (*declared, *FOREIGN) for name in sorted(_names(each))}
-
-
-def _is_neutral(attribute: Attribute, value: Any, data_axes: int) -> bool:
-    try:
-        value = attributes.parse(attribute, value, "")
-    except InputError:
-        return False
-    return bool(value == attribute.default or (attribute is AXIS and value == data_axes - 1))
 
 
 def _check_names(binding: Binding, used: set[Member], data_axes: int) -> None:
@@ -79,7 +55,7 @@ def _check_names(binding: Binding, used: set[Member], data_axes: int) -> None:
                     declared in ignored
                     or is_taken
                     or record_of(container)
-                    or _is_neutral(declared, read(name), data_axes)
+                    or is_neutral(declared, read(name), data_axes)
                 ):
                     continue
             elif (
@@ -97,23 +73,28 @@ def _check_names(binding: Binding, used: set[Member], data_axes: int) -> None:
             raise InputError(f"{cause}. To run without it, give ", ignoring(name))
 
 
+def check_bias(binding: Binding, bias: Tensor, table: Member) -> None:
+    """Refuse a bias that lies beside a table and would be left behind."""
+    for holder, name in biases_of(table, bias.name, binding.files):
+        if name not in binding.request.ignore:
+            raise InputError(
+                f"{holder.label_of(name)} lies beside {bias.bias_of} and looks like its bias, which would be left "
+                f"behind. ",
+                Either(f"Bind it with --input {bias.name}=SOURCE", f"Name it {bias.name}"),
+                ", or give ",
+                ignoring(bias.name),
+            )
+
+
 def _check_config(binding: Binding, table: Member) -> Version | None:
     if not (found := table.container.config()):
         return None
     version, config = found
     ignored = set(map(normal, binding.request.ignore))
-    text = config.get("text_config")
-    for settings in (config, text if isinstance(text, dict) else {}):
-        changing = {
-            name: settings[name]
-            for name, neutral in LOGIT_SETTINGS.items()
-            if settings.get(name) not in (None, neutral)
-        }
-        if "t5" in str(settings.get("model_type")) and settings.get("tie_word_embeddings", True):
-            changing["tie_word_embeddings"] = True  # T5 then scales its hidden states by d_model^-0.5
-        for name in (name for name in changing if normal(name) not in ignored):
+    for name, value in logit_changes(config):
+        if normal(name) not in ignored:
             raise InputError(
-                f"{version.path}: {name} is {changing[name]}, so the model scales or caps its logits, and "
+                f"{version.path}: {name} is {value}, so the model scales or caps its logits, and "
                 f"{binding.request.name} does not. If X or W has the scale in it already, give ",
                 ignoring(name),
             )
@@ -123,10 +104,7 @@ def _check_config(binding: Binding, table: Member) -> Version | None:
 def _check_ignored(binding: Binding) -> None:
     """A name that leaves nothing out is probably misspelt."""
     operator = binding.request.operator
-    known = {
-        *_affecting(),
-        *map(normal, (*LOGIT_SETTINGS, "tie_word_embeddings", *(a.name for a in operator.attributes))),
-    }
+    known = {*_affecting(), *map(normal, (*LOGIT_SETTINGS, TIED, *(a.name for a in operator.attributes)))}
     holders = [*attributes.lineage(binding.containers), *(member.container for member in binding.members.values())]
     for name in binding.request.ignore:
         if (

@@ -16,7 +16,6 @@ from opcli.engine.plan.program import ROW, SEQUENCE, Sweep
 from opcli.engine.run import blocks, results, tables
 from opcli.engine.run.blocks import Bound
 from opcli.engine.run.runner import Runner, Slabs
-from opcli.engine.run.totals import Loss
 from opcli.host import Array, buffers
 from opcli.host.clock import phase
 from opcli.host.threads import Task
@@ -25,6 +24,7 @@ from opcli.kernels.launch import HOST
 from opcli.ops import indices
 from opcli.ops.job import Block, counted
 from opcli.ops.padding import on_host
+from opcli.ops.totals import Loss
 from opcli.storage.arrays import ArraySink, ScratchSink
 from opcli.storage.sink import Sink
 

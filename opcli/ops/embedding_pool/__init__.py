@@ -7,7 +7,8 @@ import numpy as np
 from opcli.errors import InputError, Option, ignoring
 from opcli.host import Array
 from opcli.ops import sequence_pool
-from opcli.ops.declare import PREFETCH, SPARSE, Attribute, Operator
+from opcli.ops.attributes import Attribute
+from opcli.ops.declare import PREFETCH, SPARSE, Operator
 from opcli.ops.job import Block, Job
 from opcli.ops.plan import Inferred, Specs
 from opcli.ops.tensors import MASK, Aliases, Bounds, Kind, Role, Table, Tensor

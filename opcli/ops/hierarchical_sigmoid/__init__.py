@@ -8,7 +8,8 @@ import numpy as np
 
 from opcli.errors import InputError, Option, ignoring
 from opcli.host import Array, distinct
-from opcli.ops.declare import PREFETCH, SPARSE, Attribute, Changes, Operator, required
+from opcli.ops.attributes import Attribute
+from opcli.ops.declare import PREFETCH, SPARSE, Changes, Operator, required
 from opcli.ops.job import Block, Job, counted, entry, refuse_first
 from opcli.ops.losses import CLASS_BIAS, CLASS_ROWS, FEATURES, LABEL, as_loss
 from opcli.ops.plan import Inferred, Size, Specs

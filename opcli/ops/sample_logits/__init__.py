@@ -7,7 +7,8 @@ from typing import Any
 
 from opcli.errors import InputError, ignoring
 from opcli.host import Array
-from opcli.ops.declare import Attribute, Changes, Operator, optional, required
+from opcli.ops.attributes import Attribute
+from opcli.ops.declare import Changes, Operator, optional, required
 from opcli.ops.job import Block, Job, refuse_first
 from opcli.ops.plan import Inferred, Size, Spec, Specs, Survey, agreed
 from opcli.ops.sampling import LABELS, SAMPLING, sampled_columns

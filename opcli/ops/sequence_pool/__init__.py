@@ -7,7 +7,8 @@ import numpy as np
 
 from opcli.errors import InputError, Option
 from opcli.host import Array
-from opcli.ops.declare import Attribute, Changes, Operator
+from opcli.ops.attributes import Attribute
+from opcli.ops.declare import Changes, Operator
 from opcli.ops.job import Block, Job, refuse_first
 from opcli.ops.plan import A_ROW_EACH_SEQUENCE, Inferred, Node, Plan, Specs
 from opcli.ops.tensors import MASK, Aliases, Kind, Role, Tensor

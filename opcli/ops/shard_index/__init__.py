@@ -5,7 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from opcli.errors import InputError, Option
-from opcli.ops.declare import Attribute, Operator
+from opcli.ops.attributes import Attribute
+from opcli.ops.declare import Operator
 from opcli.ops.plan import Inferred, Plan, Size, Specs
 from opcli.ops.tensors import Bounds, Kind, Tensor
 

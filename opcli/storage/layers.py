@@ -1,13 +1,12 @@
-"""Refuses a bias that lies beside a bound table and would be left behind."""
+"""Finds the biases that belong to a weight, by the names that frameworks give to a model's tensors."""
 
 import math
 import re
 from collections.abc import Iterator, Mapping
 
-from opcli.engine.bind.names import Member, answering
-from opcli.engine.bind.tensors import Binding
-from opcli.errors import Either, InputError, ignoring
-from opcli.ops.tensors import Tensor
+from opcli.errors import InputError
+from opcli.storage.files import Files
+from opcli.storage.members import Member, answering
 from opcli.storage.source import Container
 
 BIAS = re.compile(r"(|.*[._/])(?:b|bias|biases|b_?\d+|bias_?\d+)(?::0)?(?:\.npy)?|(.*)bias", re.IGNORECASE)
@@ -65,14 +64,14 @@ def _layers_below(container: Container) -> Layers:
     return container.derived["below"]
 
 
-def _biases_of(binding: Binding, bias: Tensor, table: Member) -> Iterator[Member]:
+def biases_of(table: Member, bias_name: str, files: Files) -> Iterator[Member]:
     """The vectors of the table's height that are named like a bias, unless another layer's weight owns them."""
     container = table.container
     shape = table.source.shape
     weight = WEIGHT.fullmatch(table.name)
-    folder = binding.files.neighbours(container.version.path) if container.single and container.version else None
+    folder = files.neighbours(container.version.path) if container.single and container.version else None
     for holder in filter(None, (container, folder)):
-        yield from (Member(holder, name) for name in answering(holder, [bias.name]))
+        yield from (Member(holder, name) for name in answering(holder, [bias_name]))
         for member in _layers_in(holder).by_stem.get(weight[1].lower(), ()) if weight else ():
             if _shape(member) is None or (_length(member),) == shape[:1]:
                 yield member
@@ -82,15 +81,3 @@ def _biases_of(binding: Binding, bias: Tensor, table: Member) -> Iterator[Member
         yield from layers.orphans.get(shape[0], {}).values()
         if "emb" in table.name.lower() or "wte" in table.name:  # a head may be a copy of the embedding
             yield from layers.of_heads.get(shape, {}).values()
-
-
-def check_bias(binding: Binding, bias: Tensor, table: Member) -> None:
-    for holder, name in _biases_of(binding, bias, table):
-        if name not in binding.request.ignore:
-            raise InputError(
-                f"{holder.label_of(name)} lies beside {bias.bias_of} and looks like its bias, which would be left "
-                f"behind. ",
-                Either(f"Bind it with --input {bias.name}=SOURCE", f"Name it {bias.name}"),
-                ", or give ",
-                ignoring(bias.name),
-            )

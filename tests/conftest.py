@@ -1,3 +1,5 @@
+import pickle
+
 import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
@@ -27,3 +29,22 @@ def dirty_buffers(monkeypatch):
     from opcli.host import buffers
 
     monkeypatch.setattr(buffers, "empty", lambda shape, dtype: np.full(shape, 77, dtype))
+
+
+@pytest.fixture
+def in_parts(monkeypatch):
+    """`opcli run` cuts its job as for three workers, and runs the parts in this process, the last one first."""
+    from opcli.engine.batch import parts, schedule
+
+    def compute(item, progress, prepared, sink, whole=schedule.compute_here):
+        if len(parts.divide(prepared.bound, 2)) < 2:
+            return whole(item, progress, prepared, sink)
+
+        def run_parts(orders):
+            sent = pickle.loads(pickle.dumps(orders))
+            answers = [parts.run_part(prepared, order, item.folder, progress) for order in reversed(sent)]
+            return pickle.loads(pickle.dumps(answers[::-1]))
+
+        return parts.share(3, run_parts, prepared, sink)
+
+    monkeypatch.setattr(schedule, "compute_here", compute)

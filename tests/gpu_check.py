@@ -16,7 +16,7 @@ from unittest import mock
 
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))
-PYTEST = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", "tests/test_gpu.py"]
+PYTEST = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", "tests/gpu/test_kernels.py"]
 BENCH = [sys.executable, "-m", "opcli", "bench", "--device", "gpu", "--against", "torch"]
 SANITIZED = "test_cases and float32 and (plain-f or wide-f or long-f or many-classes or sparse-f or even)"
 SANITIZERS = "memcheck", "racecheck", "synccheck"

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import itertools
 import json
 import os
 import re
@@ -15,8 +16,9 @@ import h5py
 import numpy as np
 import pytest
 
+import opcli
 from opcli import ops
-from opcli.checks.conformance import refusals_of, suite
+from opcli.checks.conformance import Conformance, directions, random_cases, refusals_of, suite
 from opcli.checks.reference import reference
 from opcli.checks.rounding import tolerances
 from opcli.cli import invoke
@@ -28,6 +30,10 @@ COMMAND = [sys.executable, "-m", "opcli"]
 POOL = {"X": np.float32([[1, 2], [3, 4], [5, 9]]), "X@LOD0": np.array([0, 2, 3])}
 FAULTY = "uneven-tree|clipped|custom-tree-f|max-nan|soft-f"
 POOLED = [[2, 3], [5, 9]]
+SCE = "softmax-cross-entropy"
+SCORES = {"Logits": np.float32([[0, 1, 4, 2], [3, 0, 1, 0.5], [1, 1, 0, 5]]), "Label": np.array([2, 0, 3])}
+HEAD = {"X": np.float32([[1, 2], [3, 4]]), "Label": np.array([1, 4])}
+W = np.arange(12, dtype="f4").reshape(6, 2) / 10
 
 
 class Ran(NamedTuple):
@@ -85,6 +91,25 @@ def save(name, tensors, attrs=None, **options):
         for key, value in tensors.items():
             file.create_dataset(key, data=value, **options)
     return path
+
+
+def batches(count, rng, rows=3):
+    save("model.h5", {"W": rng.normal(size=(9, 4))}, {"num_classes": 10}, compression="gzip")
+    return [
+        save(f"b{i}.npz", {"X": rng.normal(size=(rows + i, 4)), "Label": rng.integers(0, 10, rows + i)})
+        for i in range(count)
+    ]
+
+
+def folder():
+    return {path.name: path.read_bytes() for path in Path().iterdir() if path.is_file()}
+
+
+def unwritten(name, rows, width, **others):
+    """A file of any size that takes no room."""
+    with h5py.File(save(name, others), "r+") as file:
+        file.create_dataset("X", (rows, width), "f4")[-1, -1] = 1
+    return name
 
 
 def load(name, group="/"):
@@ -150,6 +175,25 @@ def assert_conforms(problem, grad, actual):
         assert not len(wrong), (
             f"{name}{wrong[0]} is {got[tuple(wrong[0])]}, not {want[tuple(wrong[0])]}, of {len(wrong)}"
         )
+
+
+def call(problem, grad, tensors, **options):
+    compat = "paddle" if problem.compat else None
+    return opcli.run(problem.operator.name, tensors, grad=grad, compat=compat, **problem.attrs, **options)
+
+
+def assert_random_cases_conform(operator, **options):
+    for case in itertools.islice(random_cases(operator), 15):
+        problem = Conformance(operator, case, "float32").problem()
+        for grad in directions(operator):
+            assert_conforms(problem, grad, call(problem, grad, problem.inputs(grad), **options))
+
+
+def assert_refused(operator, refusal, **options):
+    ones = refusal.grad and not any(name.endswith("@GRAD") for name in refusal.tensors)
+    with pytest.raises(opcli.InputError) as caught:
+        opcli.run(operator, refusal.tensors, grad=refusal.grad, grad_ones=ones, **refusal.attrs, **options)
+    assert refusal.words in str(caught.value) and "--" not in str(caught.value)
 
 
 def refusal_runs(module="cpu"):

@@ -107,3 +107,13 @@ def test_strided_tensors():
     x = torch.arange(12.0).view(3, 4).requires_grad_()
     bridge.run("sequence-pool", {"X": x.T, "lengths": torch.tensor([1, 3])})["Out"].sum().backward()
     np.testing.assert_allclose(x.grad, [[1, 1 / 3, 1 / 3, 1 / 3]] * 3)
+
+
+def test_chosen_outputs_keep_their_gradients():
+    gradients = []
+    for outputs in (None, ["SequenceLoss"]):
+        tensors = tree() | {"lod": [0, 2, 6]}
+        results = bridge.run("hsigmoid", tensors, num_classes=10, outputs=outputs)
+        results["SequenceLoss"].sum().backward()
+        gradients.append(tensors["W"].grad)
+    assert list(results) == ["SequenceLoss"] and gradients[0].any() and torch.equal(*gradients)

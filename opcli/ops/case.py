@@ -37,6 +37,7 @@ class Refusal(NamedTuple):
     tensors: Tensors
     attrs: Attrs
     grad: bool = False
+    """The gradient is refused. The output's gradient is ones, unless it is among the tensors."""
 
 
 @dataclass(frozen=True)

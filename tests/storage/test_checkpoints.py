@@ -107,6 +107,11 @@ def test_a_training_checkpoint(torch):
     refused("linear-cross-entropy", head, "-i", "W=in.pt:model/1.weight", saying="1.bias")
 
 
+def test_a_list_under_an_inputs_name_is_not_passed_over(torch):
+    torch.save({"Logits": torch.ones(2, 3), "Label": torch.tensor([0, 1]), "Mask": [1, 0]}, "in.pt")
+    refused("softmax-cross-entropy", "in.pt", saying="Mask")
+
+
 def test_one_tensor_without_checksums(torch):
     torch.serialization.set_crc32_options(False)
     try:

@@ -44,5 +44,6 @@ def refusals(rng: Rng) -> Iterator[Refusal]:
         yield Refusal("look like logits", changed(good, "X", (1, 1), -0.5), {}, grad)
         yield Refusal("X[3, 3] is 1.5", changed(good, "X", (3, 3), 1.5), {}, grad)
     yield Refusal("whole number", changed(good, "Label", 0, 0.5), {})
+    yield Refusal("must be [1, 2, 1]", {"X": np.ones((1, 2, 3)), "Label": np.array([0])}, {})
     yield Refusal("one-hot", good | {"Label": np.eye(5, 4)}, {})
     yield Refusal("X[0, 2] is 7", changed(good, "X", (0, 2), 7) | {"Label": good["X"]}, {"soft_label": True})

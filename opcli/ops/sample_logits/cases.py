@@ -66,4 +66,11 @@ def refusals(rng: Rng) -> Iterator[Refusal]:
     yield Refusal("must equal Labels", changed(own, "CustomizedSamples", (2, 0), 11), {})
     yield Refusal("must be 0 or more", changed(own, "CustomizedProbabilities", (2, 7), -1), {})
     yield Refusal("needs CustomizedProbabilities", without(own, "CustomizedProbabilities"), {})
+    yield Refusal("needs CustomizedSamples", good, attrs | {"use_customized_samples": True})
+    yield Refusal("sizes disagree", own, {"num_samples": 2})
+    yield Refusal("Merge its leading axes", good | {"Logits": np.ones((5, 2, 9))}, attrs)
+    dump = {"Samples": np.array([[2, 0, 2]]), "SampledLogits@GRAD": np.ones((1, 3))}
+    yield Refusal("needs Logits", dump, {}, True)
+    yield Refusal("must hold two sizes", dump | {"LogitsDim": np.array([1, 2, 3])}, {}, True)
+    yield Refusal("the rows in LogitsDim", dump | {"LogitsDim": np.array([2, 4])}, {}, True)
     yield Refusal("Samples[0, 0] is 9", good | {"Samples": np.full((5, 4), 9)}, attrs, True)

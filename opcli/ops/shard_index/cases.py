@@ -39,5 +39,7 @@ def refusals(rng: Rng) -> Iterator[Refusal]:
     yield Refusal("X[70, 0] is 9, outside [0, 9)", changed(good, "X", 70, 9), _shards(9, 2, 0))
     yield Refusal("X[3, 0] is -1", changed(good, "X", 3, -1), _shards(9, 2, 0))
     yield Refusal("shard_id is 2", good, _shards(9, 2, 2))
+    yield Refusal("must be at least 1", good, _shards(9, 0, 0))
+    yield Refusal("must be a whole number", good, _shards(9, 2, 0) | {"index_num": 2.5})
     yield Refusal("needs the attribute nshards", good, {"index_num": 9, "shard_id": 0})
     yield Refusal("does not fit", {"X": good["X"].astype(np.int32)}, _shards(9, 2, 0) | {"ignore_value": 2**31})

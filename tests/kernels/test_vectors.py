@@ -6,10 +6,10 @@ import sys
 
 import numpy as np
 import pytest
-from helpers import ROOT, environment
+from helpers import ROOT, SCE, environment
 
 import opcli
-from opcli.host import arithmetic_dtype, buffers
+from opcli.host import arithmetic_dtype
 from opcli.kernels import LANES
 from opcli.kernels.launch import HOST
 from opcli.kernels.primitives import exp_nonpositive, expm1_nonpositive, load, log, log1p, log1p_unit, store, store_over
@@ -34,6 +34,24 @@ def apply_each(i, x, out):
     store(out, 4, c, expm1_nonpositive(values))
 
 
+def number_rows(start, stop, out):
+    for i in range(start, stop):
+        for c in range(0, out.shape[1], 16):
+            store_over(out, i, c, i, stop)
+
+
+def test_the_same_bits_wherever_the_arrays_lie(rng):
+    logits, labels, room = rng.normal(size=(9, 5001)).astype("f4"), rng.integers(0, 5001, 9), np.empty(50_000, "f4")
+    results, kept = set(), []
+    for shift in range(16):
+        (moved := room[shift:][: logits.size].reshape(logits.shape))[...] = logits
+        kept.append(
+            (np.empty(200_000 + 16 * shift, "u1"), opcli.run(SCE, {"Logits": moved, "Label": labels}, grad_ones=True))
+        )
+        results.add(kept[-1][1]["Logits@GRAD"].tobytes())
+    assert len(results) == 1
+
+
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_function(name, dtype):
@@ -47,12 +65,6 @@ def test_function(name, dtype):
     out = results[[list(FUNCTIONS).index(name)]]
     with np.errstate(all="ignore"):
         np.testing.assert_allclose(out, exact(x.astype(np.longdouble)).astype(dtype), 3 * info.eps, info.tiny)
-
-
-def number_rows(start, stop, out):
-    for i in range(start, stop):
-        for c in range(0, out.shape[1], 16):
-            store_over(out, i, c, i, stop)
 
 
 @pytest.mark.parametrize("width", [1, 5, 15, 16, 17, 40])
@@ -79,26 +91,7 @@ def test_a_kernel_never_misreads_an_array(array):
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 processors")
 def test_a_processor_without_wide_registers_or_float16():
     chosen = "16_bit or (test_case and not file and float32 and (max-wide or sum-narrow or three-labels-f or masked-f))"
-    command = [sys.executable, "-m", "pytest", "-q", "tests/test_conformance.py", __file__, "-k", chosen]
+    command = [sys.executable, "-m", "pytest", "-q", "tests/ops/test_conformance.py", __file__, "-k", chosen]
     settings = environment(NUMBA_CPU_NAME="generic", NUMBA_CPU_FEATURES="")
     done = subprocess.run(command, cwd=ROOT, env=settings, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-3000:]
-
-
-def test_memory_is_recycled_only_when_no_view_of_it_is_left():
-    first = buffers.empty((3 << 20,), "f4")
-    address, view = first.ctypes.data, first[5:].reshape(-1, 1).view("i4")
-    del first
-    second = buffers.empty((3 << 20,), "f4")
-    assert second.ctypes.data != address
-    del view
-    assert address in [
-        array.ctypes.data for array in [buffers.empty((3 << 20,), "f4") for _ in range(len(buffers._idle))]
-    ]
-
-
-def test_idle_memory_is_capped(monkeypatch):
-    monkeypatch.setattr(buffers, "MOST_IDLE", 20 << 20)
-    held = [buffers.empty((8 << 20,), "u1") for _ in range(5)]
-    held.clear()
-    assert sum(map(len, buffers._idle)) <= 20 << 20

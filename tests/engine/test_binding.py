@@ -1,14 +1,9 @@
-"""Names, --input, --with, --ignore and attributes; and what the command line prints."""
-
-import subprocess
-import sys
+"""Names, --input, --with, --ignore and attributes."""
 
 import h5py
 import numpy as np
 import pytest
-from helpers import POOL, POOLED, cli, environment, load, refused, run, save
-
-from opcli import ops
+from helpers import HEAD, POOL, POOLED, W, cli, refused, run, save
 
 pytestmark = pytest.mark.usefixtures("here")
 X, LOD = POOL.values()
@@ -62,17 +57,6 @@ def test_label_and_labels_stand_for_each_other():
     assert run("cross-entropy", save("in.h5", {"x": [[1.0]], "labels": [0], "y_grad": [2]}), "--grad")["X@GRAD"] == -2
 
 
-def test_a_bias_is_never_left_behind():
-    save("in.npz", BATCH), save("model.h5", MODEL), save("torch.h5", {"fc.weight": [[1.0]], "fc.bias": [3.0]})
-    refused("hsigmoid", "in.npz", "-i", "W=model.h5:W", saying=["Bias", "--ignore Bias"])
-    refused("hsigmoid", "in.npz", "-i", "W=torch.h5:fc.weight", saying="fc.bias")
-    refused("hsigmoid", "in.npz", "--epmap", "model.h5", saying="Bias")
-    assert run("hsigmoid", "in.npz", "-i", "W=model.h5", "-i", "Bias=model.h5:/Bias")["Out"] == WITH_BIAS
-    assert run("hsigmoid", "in.npz", "-i", "W=model.h5:W", "--ignore", "bias")["Out"] == WITHOUT
-    assert run("hsigmoid", "in.npz", "--with", "model.h5")["Out"] == WITH_BIAS
-    assert run("hsigmoid", "in.npz", "--with", "model.h5", "--ignore", "bias")["Out"] == WITHOUT
-
-
 def test_the_input_beats_with():
     assert run("hsigmoid", save("in.h5", BATCH | {"Bias": [0]}), "--with", save("m.npz", MODEL))["Out"] == WITHOUT
 
@@ -113,32 +97,22 @@ def test_a_forward_output_supplies_the_gradients_stored_results(rng):
     assert dx.tolist() == [np.bincount(row, minlength=30).tolist() for row in samples]
 
 
-def test_the_report_keeps_names_as_text():
-    source = save("[red]:smile:.npz", {**POOL, "[/bold]\x1b[2J": [1]})
-    out = cli("run", "sequence-pool", source, columns=80).out
-    assert "[red]:smile:.npz" in out and "ignored: [/bold]\\x1b[2J" in out and "\x1b" not in out
-    assert all(word in out for word in ("read", "compile", "kernel", "write", "GB/s", "pooltype", "default"))
-    assert max(map(len, out.splitlines())) <= 80
-    assert cli("run", "sequence-pool", source, "--quiet").out == ""
-    assert load("[red]:smile:.sequence-pool.npz")["Out"].tolist() == POOLED
+def test_two_files_supply_one_tensor():
+    a, b = (save(name, {"W": W}) for name in ("a.npz", "b.npz"))
+    refused("linear-cross-entropy", save("in.npz", HEAD), "--with", a, "--with", b, saying=["a.npz", "b.npz"])
 
 
-def test_the_phases_add_up_to_no_more_than_the_total():
-    *phases, total = cli("run", "sequence-pool", save("in.h5", POOL), "--json").json["seconds"].values()
-    assert len(phases) == 4 and 0 < sum(phases) <= total
+def test_a_derived_seed_follows_the_labels_and_is_recorded():
+    def samples(labels, *flags):
+        return run(
+            "sample-logits",
+            save("in.npz", {"Logits": np.zeros((2, 999)), "Labels": labels}),
+            "--num-samples",
+            9,
+            *flags,
+        )["Samples"][0, 1:].tolist()
 
-
-@pytest.mark.parametrize("operator", ops.operators(), ids=lambda operator: operator.name)
-def test_help_and_ops_follow_from_the_declaration(operator):
-    helped, shown = cli("run", operator.name, "--help").out, cli("ops", operator.name).out
-    for word in (*(a.flag for a in operator.attributes), *(t.name for t in (*operator.inputs, *operator.outputs))):
-        assert word in helped and word in shown
-    assert operator.name in cli("ops").out and cli("ops", operator.name, "--json").json["formula"] == operator.formula
-
-
-@pytest.mark.parametrize("words", ["", "run", "run hsigmoid", "bench hsigmoid", "grad-check sample-logits"])
-def test_help_imports_nothing_heavy(words):
-    command = [sys.executable, "-X", "importtime", "-m", "opcli", *words.split(), "--help"]
-    done = subprocess.run(command, env=environment(), capture_output=True, text=True, check=True)
-    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
-    assert "click" in imported and not {"numba", "h5py"} & imported
+    assert samples([1, 3]) != samples([1, 2]) == samples([1, 2], "--memory", 1)
+    with h5py.File("out.h5") as file:
+        seed = file.attrs["seed"]
+    assert samples([1, 3], "--seed", seed) == samples([1, 2])

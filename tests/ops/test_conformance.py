@@ -1,14 +1,15 @@
 """Every operator against its reference and against recorded results, at every block size; and what it must refuse."""
 
-import itertools
-
 import h5py
 import numpy as np
 import pytest
 from helpers import (
     assert_close,
     assert_conforms,
+    assert_random_cases_conform,
     assert_recorded,
+    assert_refused,
+    call,
     conformance_runs,
     load,
     operators_on,
@@ -18,25 +19,13 @@ from helpers import (
     save,
 )
 
-import opcli
 from opcli import ops
-from opcli.checks.conformance import Conformance, directions, is_small, random_cases
+from opcli.checks.conformance import directions, is_small
 from opcli.checks.problem import Problem
 from opcli.checks.reference import reference
 
 pytestmark = pytest.mark.usefixtures("dirty_buffers")
 RUNS = list(conformance_runs())
-
-
-def call(problem, grad, tensors, **options):
-    return opcli.run(
-        problem.operator.name,
-        tensors,
-        grad=grad,
-        compat="paddle" if problem.compat else None,
-        **problem.attrs,
-        **options,
-    )
 
 
 @pytest.mark.parametrize("each", RUNS)
@@ -84,18 +73,13 @@ def test_gradient_with_the_stored_results(each):
 
 @pytest.mark.parametrize("operator", operators_on("cpu"), ids=lambda operator: operator.name)
 def test_random_cases(operator):
-    for case in itertools.islice(random_cases(operator), 15):
-        problem = Conformance(operator, case, "float32").problem()
-        for grad in directions(operator):
-            assert_conforms(problem, grad, call(problem, grad, problem.inputs(grad)))
+    assert_random_cases_conform(operator)
 
 
 @pytest.mark.parametrize("memory", [1, None])
 @pytest.mark.parametrize(("operator", "refusal"), list(refusal_runs()))
 def test_refusal(operator, refusal, memory):
-    with pytest.raises(opcli.InputError) as caught:
-        opcli.run(operator, refusal.tensors, grad_ones=refusal.grad, memory=memory, **refusal.attrs)
-    assert refusal.words in str(caught.value) and "--" not in str(caught.value)
+    assert_refused(operator, refusal, memory=memory)
 
 
 @pytest.mark.parametrize(("path", "args", "group"), list(recorded_runs()))

@@ -5,19 +5,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import POOL, POOLED, cli, load, save
+from helpers import POOL, POOLED, batches, cli, load, save
 
 from opcli.storage import hdf5
 
 pytestmark = pytest.mark.usefixtures("here")
-
-
-def batches(count, rng, rows=3):
-    save("model.h5", {"W": rng.normal(size=(9, 4))}, {"num_classes": 10}, compression="gzip")
-    return [
-        save(f"b{i}.npz", {"X": rng.normal(size=(rows + i, 4)), "Label": rng.integers(0, 10, rows + i)})
-        for i in range(count)
-    ]
 
 
 def test_totals_weigh_each_row_alike_and_leave_out_what_was_refused(rng):

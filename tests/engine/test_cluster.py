@@ -10,9 +10,8 @@ from pathlib import Path
 import distributed
 import numpy as np
 import pytest
-from helpers import POOL, cli, environment, finish, load, save, spawn
+from helpers import POOL, assert_close, batches, cli, environment, finish, load, run, save, spawn
 from servers import running
-from test_batches import batches
 
 from opcli.engine.batch import cluster
 
@@ -118,6 +117,24 @@ def test_only_the_input_that_kills_its_workers_is_refused():
         "done",
     ] and "workers died" in ran.err
     assert load("d.sequence-pool.h5")["Out"].all() and all(int(memory) < 250e6 for _, memory in log())
+
+
+def test_workers_share_one_input_though_one_dies(rng):
+    tensors = {"X": rng.normal(size=(300, 4)), "W": rng.normal(size=(7, 4)), "Label": rng.integers(0, 7, 300)}
+    options = "--grad-ones", "--outputs", "Loss,X@GRAD,W@GRAD,SequenceLoss", "--memory", 9000
+    args = "linear-cross-entropy", save("fatal-part.h5", tensors | {"lod": [0, 7, 290, 300]}), *options
+    plain = run(*args, to="plain.h5")
+    with dask_cluster(2, "--nthreads", "1") as client:
+        scheduler = "--scheduler", client.scheduler.address
+        save("bad.h5", tensors | {"Label": [1] * 299 + [7]})
+        ran = cli("run", args[0], "bad.h5", "--memory", 9000, *scheduler, status=2)
+        assert "bad.h5: Label[299, 0] is 7" in ran.err and len(log()) > 2
+        os.remove("log")
+        assert cli("run", *args, *scheduler, "-o", "shared.h5", "--json").json["parts"] == 2
+        eventually(lambda: len(client.nthreads()) == 1)
+    assert_close(shared := load("shared.h5"), plain)
+    assert all(shared[name].tobytes() == plain[name].tobytes() for name in ("Loss", "X@GRAD"))
+    assert sorted(os.listdir()) == ["bad.h5", "fatal-part.h5", "log", "plain.h5", "shared.h5"]
 
 
 def test_batches_share_a_worker_and_leave_nothing_behind():

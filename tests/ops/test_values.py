@@ -1,6 +1,5 @@
-"""What is particular to an operator: exact values, and what it refuses."""
+"""What is particular to an operator: exact values, and sums that must not drift."""
 
-import re
 from itertools import islice
 
 import numpy as np
@@ -10,86 +9,10 @@ from helpers import POOL, SAMPLES, cli, load, run
 import opcli
 from opcli.ops.sample_logits.reference import mt19937_64
 
+DUMP = {"Samples": [[2, 0, 2]], "SampledLogits@GRAD": np.float32([[1, 2, 4]])}
 ONES = np.ones((3, 2))
 TREE = {"X": ONES, "W": ONES, "Label": [0, 1, 2]}
-LOGITS = {"Logits": ONES, "Labels": [0, 1, 1]}
 SHARDS = {"X": np.int32([1]), "index_num": 4, "nshards": 2, "shard_id": 0}
-DUMP = {"Samples": [[2, 0, 2]], "SampledLogits@GRAD": np.float32([[1, 2, 4]])}
-BAD_JOBS = [
-    ("no-such-thing", {}, "The operators are cross-entropy,"),
-    ("shard-index-grad", SHARDS, "has no gradient"),
-    ("shard-index", {**SHARDS, "shard_id": 2}, "shard_id is 2, outside [0, 2)"),
-    ("shard-index", {**SHARDS, "nshards": 0}, "must be at least 1"),
-    ("shard-index", {**SHARDS, "index_num": 2.5}, "must be a whole number"),
-    ("shard-index", {**SHARDS, "ignore_value": 2**31}, "does not fit the int32"),
-    ("shard-index", {"X": [1], "nshards": 2, "shard_id": 0}, "Give index_num"),
-    ("shard-index", {**SHARDS, "X": [1.5]}, "X[0] is 1.5, but an index is a whole number"),
-    ("shard-index", {**SHARDS, "X": np.float32([2**25])}, "beyond 2^24"),
-    ("shard-index", {**SHARDS, "X": np.uint64([2**63])}, "beyond 2^63"),
-    ("shard-index", {**SHARDS, "X": [np.nan]}, "is nan"),
-    ("hsigmoid", TREE, "num_classes=4 if all 3 rows"),
-    ("hsigmoid", {**TREE, "num_classes": 5}, "has 2 to 4 classes"),
-    ("hsigmoid", {**TREE, "num_classes": 1}, "has 2 to 4 classes"),
-    ("hsigmoid", {**TREE, "W": np.ones((3, 5))}, "5 (the columns of W) against 2 (the columns of X)"),
-    ("hsigmoid", {**TREE, "Bias": [1, 2]}, "2 (the rows of Bias) against 3 (the rows of W)"),
-    ("hsigmoid", {**TREE, "Label": ONES}, "Label has the shape [3, 2], but it must be [N, 1]"),
-    ("hsigmoid", {**TREE, "PathTable": [0, 0, 0]}, "needs PathCode"),
-    ("hsigmoid", {**TREE, "PathCode": [0, 0, 0], "ClassPathTable": [0]}, "two trees"),
-    ("hsigmoid", {"X": ONES, "Label": [0, 1, 2]}, "epmap"),
-    ("sample-logits", {"Logits": np.ones((1, 2, 3)), "Labels": [0]}, "must be [N, K]. Merge its leading axes"),
-    ("cross-entropy", {"X": np.ones((1, 2, 3)), "Label": [0]}, "must be [1, 2, 1]"),
-    ("cross-entropy", {"X": np.eye(3), "Label": np.eye(3)}, "one-hot"),
-    ("sequence-pool", {"X": np.ones((2, 4, 3)), "lengths": [2, 4]}, "padded batch"),
-    ("cross-entropy-grad", {"X": ONES, "Label": [0, 1, 1]}, "grad_ones=True"),
-    ("sample-logits", LOGITS, "num_samples"),
-    ("sample-logits", {**LOGITS, "num_samples": 3}, "only 2 distinct classes"),
-    ("sample-logits", {**LOGITS, "num_samples": 1, "use_customized_samples": True}, "needs CustomizedSamples"),
-    ("sample-logits", {**LOGITS, "CustomizedSamples": ONES}, "needs CustomizedProbabilities"),
-    (
-        "sample-logits",
-        {**LOGITS, "CustomizedSamples": ONES, "CustomizedProbabilities": ONES, "num_samples": 2},
-        "disagree",
-    ),
-    ("sample-logits", {**LOGITS, "num_samples": 10**14, "uniq": False}, "of memory"),
-    ("sample-logits-grad", DUMP, "needs Logits"),
-    ("sample-logits-grad", {**DUMP, "LogitsDim": [1, 2, 3]}, "must hold two sizes"),
-    ("sample-logits-grad", {**DUMP, "LogitsDim": [2, 4]}, "the rows in LogitsDim"),
-    ("sequence-pool", {"X": ONES}, "needs X@LOD0"),
-    ("sequence-pool", {**POOL, "pooltype": "median"}, "one of AVERAGE"),
-    ("sequence-pool", {**POOL, "X@LOD0": [0, 2, 1, 3]}, "X@LOD0[2] is 1, after 2"),
-    ("sequence-pool", {**POOL, "X@LOD0": [0, 2]}, "ends at 2, but the LoD must cover all 3 rows"),
-    ("sequence-pool", {**POOL, "X@LOD0": [2, 1]}, "look like lengths"),
-    ("sequence-pool", {**POOL, "X@LOD0": [1, 3, 4]}, "1-based"),
-    ("sequence-pool", {**POOL, "X@LOD0": []}, "is empty"),
-    ("sequence-pool", {**POOL, "X@LOD0": [[0, 1], [2, 3]]}, "one row or one column"),
-    ("sequence-pool", {"X": ONES, "lengths": [4, -1]}, "lengths[1] is -1"),
-    ("sequence-pool", {"X": ONES, "lengths": [0, 2, 3]}, "look like offsets"),
-    ("sequence-pool", {**POOL, "X@LOD1": [0, 1, 3]}, "cover all 2 sequences of X@LOD1"),
-    ("sequence-pool", {**POOL, "X@LOD2": [0, 3]}, "X@LOD1 is missing"),
-    ("sequence-pool", {**POOL, "X": [[1], [2, 3]]}, "with their offsets"),
-    ("sequence-pool", {**POOL, "X": np.ma.masked_equal(ONES, 1)}, "masked"),
-    ("sequence-pool-grad", {**POOL, "Out@GRAD": ONES}, "3 (the rows of Out@GRAD) against 2 (the sequences of X)"),
-    ("sequence-pool-grad", {**POOL, "Out@GRAD": np.ones((2, 3))}, "must be [2, 2]"),
-    ("sequence-pool-grad", {**POOL, "Out@GRAD": ONES[:2], "MaxIndex": ONES[:2]}, "pooltype='MAX'"),
-    ("softmax-cross-entropy", {"Logits": ONES, "Label": np.ones((3, 0))}, "no columns"),
-    ("huffman-tree", {"Counts": [3]}, "at least 2 classes"),
-    ("huffman-tree", {"Counts": [3, -1]}, "Counts[1] is -1"),
-    ("huffman-tree", {"Counts": [np.nan, 1]}, "Counts[0] is nan"),
-]
-
-
-@pytest.mark.parametrize(("operator", "tensors", "message"), BAD_JOBS)
-def test_bad_job(operator, tensors, message):
-    with pytest.raises(opcli.InputError, match=re.escape(message)):
-        opcli.run(operator, tensors)
-
-
-@pytest.mark.parametrize(
-    "setting", [{"pool_type": "SUM"}, {"device": "tpu"}, {"threads": 0}, {"compat": "x"}, {"memory": "much"}]
-)
-def test_bad_argument(setting):
-    with pytest.raises(opcli.InputError, match=str(*setting.values()) if "pool_type" not in setting else "pool_type"):
-        opcli.run("sequence-pool", POOL, **setting)
 
 
 def test_the_reference_generator_is_the_standard_one():

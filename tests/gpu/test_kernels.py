@@ -1,9 +1,10 @@
 """The compiled GPU kernels and their host code: on the PTX runner, or with OPCLI_TEST_GPU=card on a real card."""
 
-import itertools
 import os
 import zlib
+from functools import partial
 
+import helpers
 import numpy as np
 import pytest
 from helpers import (
@@ -21,7 +22,7 @@ from inputs import LARGE, large
 from ptx.driver import ORDERS, Runner, installed
 
 import opcli
-from opcli.checks.conformance import Conformance, cases_of, directions, is_small, random_cases
+from opcli.checks.conformance import Conformance, cases_of, directions, is_small
 from opcli.checks.reference import reference
 from opcli.host import arithmetic_dtype
 from opcli.kernels.gpu.card import DeviceArray, open_card
@@ -49,9 +50,7 @@ def on_card(tensors):
         return {name: stream_of(card, card.kernels).put(np.asarray(value)) for name, value in tensors.items()}
 
 
-def call(problem, grad, tensors, **options):
-    compat = "paddle" if problem.compat else None
-    return opcli.run(problem.operator.name, tensors, grad=grad, device="gpu", compat=compat, **problem.attrs, **options)
+call = partial(helpers.call, device="gpu")
 
 
 def is_worth_compiling(each):
@@ -75,9 +74,7 @@ def test_cases(each):
 @pytest.mark.parametrize(("operator", "refusal"), list(refusal_runs("cuda")))
 def test_refusals(operator, refusal):
     for tensors in (refusal.tensors, on_card(refusal.tensors)):
-        with pytest.raises(opcli.InputError) as caught:
-            opcli.run(operator, tensors, grad_ones=refusal.grad, device="gpu", **refusal.attrs)
-        assert refusal.words in str(caught.value)
+        helpers.assert_refused(operator, refusal._replace(tensors=tensors), device="gpu")
 
 
 @pytest.mark.parametrize(
@@ -132,10 +129,7 @@ def test_large_jobs(name, dtype):
 @needs_card
 @pytest.mark.parametrize("operator", operators_on("cuda"), ids=lambda operator: operator.name)
 def test_random_cases(operator):
-    for case in itertools.islice(random_cases(operator), 12):
-        problem = Conformance(operator, case, "float32").problem()
-        for grad in directions(operator):
-            assert_conforms(problem, grad, call(problem, grad, problem.inputs(grad)))
+    helpers.assert_random_cases_conform(operator, device="gpu")
 
 
 @needs_card

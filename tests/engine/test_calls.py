@@ -1,15 +1,13 @@
-"""Kept plans: they serve any number of rows, hold no data, and skip no check."""
+"""Repeated calls: their program serves any number of rows, holds no data, and skips no check."""
 
 import gc
-import pickle
 import weakref
 
 import numpy as np
 import pytest
-from helpers import POOL, operators_on
+from helpers import HEAD, POOL, POOLED, W
 
 import opcli
-from opcli.checks.conformance import Conformance, cases_of
 from opcli.engine import call
 from opcli.host import threads
 
@@ -74,9 +72,30 @@ def test_each_call_warns_of_an_unused_tensor(planned):
             opcli.run("sequence-pool", POOL | {"Extra": POOL["X"]})
 
 
-@pytest.mark.parametrize("operator", operators_on("cpu"), ids=lambda operator: operator.name)
-def test_a_plan_can_be_pickled(operator):
-    plan = (
-        Conformance(operator, cases_of(operator)[0], "float32").problem().bound(bool(operator.differentiated)).job.plan
-    )
-    assert pickle.loads(pickle.dumps(plan)) == plan
+@pytest.mark.parametrize(
+    ("lod", "options"),
+    [
+        ({"X@LOD0": np.int32([0, 2, 3])}, {}),
+        ({"lod": [0, 2, 3]}, {}),
+        ({"lengths": np.array([2, 1])}, {"memory": "1M"}),
+        ({"lod": [0, 2, 3], "Mask": None}, {"memory": 1, "outputs": ["out"], "pad_value": 0.5}),
+    ],
+)
+def test_no_spelling_is_planned_twice(planned, lod, options):
+    for _ in range(3):
+        assert opcli.run("sequence-pool", {"X": POOL["X"], **lod}, **options)["Out"].tolist() == POOLED
+    assert len(planned) == 1
+
+
+def test_none_is_an_absent_tensor(planned):
+    with pytest.raises(opcli.InputError, match="needs X "):
+        opcli.run("sequence-pool", POOL | {"X": None})
+    losses = [
+        opcli.run("linear-cross-entropy", HEAD | {"W": W, "Bias": bias})["Loss"] for bias in (None, W[:, 0], None)
+    ]
+    assert losses[0].tolist() == losses[2].tolist() != losses[1].tolist()
+
+
+def test_a_users_text_is_not_taken_for_a_flag():
+    with pytest.raises(opcli.InputError, match=r"There is: --grad-ones, --memory 5\.[^-]*$"):
+        opcli.run("sequence-pool", {"--grad-ones": POOL["X"], "--memory 5": POOL["X"]})

@@ -130,7 +130,8 @@ def test_workers_share_one_input_though_one_dies(rng):
         ran = cli("run", args[0], "bad.h5", "--memory", 9000, *scheduler, status=2)
         assert "bad.h5: Label[299, 0] is 7" in ran.err and len(log()) > 2
         os.remove("log")
-        assert cli("run", *args, *scheduler, "-o", "shared.h5", "--json").json["parts"] == 2
+        report = cli("run", *args, *scheduler, "-o", "shared.h5", "--json").json
+        assert (report["parts"], report["threads"]) == (2, 1)
         eventually(lambda: len(client.nthreads()) == 1)
     assert_close(shared := load("shared.h5"), plain)
     assert all(shared[name].tobytes() == plain[name].tobytes() for name in ("Loss", "X@GRAD"))

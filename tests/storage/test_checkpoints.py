@@ -107,8 +107,8 @@ def test_a_training_checkpoint(torch):
     refused("linear-cross-entropy", head, "-i", "W=in.pt:model/1.weight", saying="1.bias")
 
 
-def test_a_list_under_an_inputs_name_is_not_passed_over(torch):
-    torch.save({"Logits": torch.ones(2, 3), "Label": torch.tensor([0, 1]), "Mask": [1, 0]}, "in.pt")
+def test_a_list_of_tensors_under_an_inputs_name_is_not_passed_over(torch):
+    torch.save({"Logits": torch.ones(2, 3), "Label": torch.tensor([0, 1]), "Mask": list(torch.eye(2)[0])}, "in.pt")
     refused("softmax-cross-entropy", "in.pt", saying="Mask")
 
 

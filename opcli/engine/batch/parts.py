@@ -115,7 +115,7 @@ def _added_up(fd: int, layout: Layout, offsets: list[int]) -> Slabs:
 
 
 def _merge(bound: Bound, outcomes: list[Outcome], sink: Sink) -> Outcome:
-    merged = Outcome(device=outcomes[0].device, parts=len(outcomes), finished=outcomes[0].finished)
+    merged = Outcome(outcomes[0].device, outcomes[0].threads, parts=len(outcomes), finished=outcomes[0].finished)
     for outcome in outcomes:
         merged.blocks += outcome.blocks
         merged.loss += outcome.loss

@@ -89,6 +89,7 @@ def describe(prepared: Prepared, outcome: Outcome, report: Report) -> None:
     report.ignored = inputs.unused_tensors + inputs.unused_attributes
     report.bytes = traffic(bound) | ({"fetched": outcome.fetched} if outcome.fetched else {})
     report.device = outcome.device
+    report.threads = outcome.threads
     report.blocks = outcome.blocks
     report.parts = outcome.parts
     report.loss = outcome.loss if bound.request.has_loss else None

@@ -45,6 +45,7 @@ class Outcome:
     """What is left of a job, or of a part, when its rows are written. The outcomes of its parts merge into a job's."""
 
     device: str
+    threads: int
     blocks: int = 0
     parts: int = 1
     fetched: int = 0
@@ -70,7 +71,7 @@ class Loop:
 
     def run(self, sink: Sink, part: Part | None = None) -> Outcome:
         """Write the results that go by rows or by sequences, but for the sequences that `part` shares."""
-        self._outcome = Outcome(self._device.name, seconds=self._device.seconds())
+        self._outcome = Outcome(self._device.name, self._bound.request.thread_count, seconds=self._device.seconds())
         self._shared = part.shared if part else frozenset()
         sweeps = self._bound.program.sweeps
         budget = self._bound.request.memory

@@ -99,3 +99,11 @@ def test_none_is_an_absent_tensor(planned):
 def test_a_users_text_is_not_taken_for_a_flag():
     with pytest.raises(opcli.InputError, match=r"There is: --grad-ones, --memory 5\.[^-]*$"):
         opcli.run("sequence-pool", {"--grad-ones": POOL["X"], "--memory 5": POOL["X"]})
+
+
+def test_equal_values_that_are_not_the_same_share_no_plan(planned):
+    empty = {"X": POOL["X"], "X@LOD0": [0, 0, 3]}
+    for pad in (0.0, -0.0, 0.0):
+        by_argument = opcli.run("sequence-pool", empty, pad_value=pad)
+        by_tensor = opcli.run("sequence-pool", empty | {"pad_value": pad})
+        assert np.signbit(by_argument["Out"][0, 0]) == np.signbit(by_tensor["Out"][0, 0]) == np.signbit(pad)

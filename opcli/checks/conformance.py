@@ -21,7 +21,6 @@ from opcli.ops.declare import Operator
 from opcli.ops.tensors import Kind
 from opcli.storage import output
 from opcli.storage.sink import Layout
-from opcli.version import FORMAT, VERSION
 
 DIRECTIONS = {False: "forward", True: "grad"}
 PLAIN_TYPES, HALF_TYPES = ("float32", "float64"), ("float16", "bfloat16")
@@ -111,21 +110,11 @@ def write_case(
     path: Path, name: str, problem: Problem, tensors: Mapping[str, Any], more: Mapping[str, Any] = {}
 ) -> None:
     settings = {attribute.name: attribute.default for attribute in problem.operator.attributes} | problem.attrs
-    attributes = {
-        "opcli_format": FORMAT,
-        "opcli_version": VERSION,
-        "opcli_case": name,
-        "opcli_tensors": ",".join(dict.fromkeys(each.partition("/")[0] for each in tensors)),
-        "operator": problem.operator.name,
-        "compat": "paddle" if problem.compat else "none",
-        # h5py would write a truth value as an enum, which is awkward in C.
-        **{
-            key: int(value) if isinstance(value, bool) else value
-            for key, value in settings.items()
-            if value is not None
-        },
-        **more,
-    }
+    # h5py would write a truth value as an enum, which is awkward in C.
+    settings = {key: int(value) if isinstance(value, bool) else value for key, value in settings.items()}
+    members = dict.fromkeys(each.partition("/")[0] for each in tensors)
+    record = output.make_record(problem.operator.name, problem.compat, settings, members)
+    attributes = {**record, "opcli_case": name, **more}
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
     except OSError as error:

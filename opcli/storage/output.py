@@ -31,18 +31,15 @@ RECORD = (
 """The attributes that say what a file is, besides those of the operator."""
 
 
-def make_record(
-    operator: str, compat: str | None, attrs: Mapping[str, Any], tensors: Iterable[str], stamp: str
-) -> dict[str, Any]:
-    """The attributes of a result. `stamp` is a digest of what it comes from."""
+def make_record(operator: str, compat: bool, attrs: Mapping[str, Any], tensors: Iterable[str]) -> dict[str, Any]:
+    """The attributes that a result and an exported case have in common."""
     used = {name: value for name, value in attrs.items() if value is not None}
     return {
         "opcli_format": FORMAT,
         "opcli_version": VERSION,
         "opcli_tensors": ",".join(tensors),
-        "opcli_stamp": stamp,
         "operator": operator,
-        "compat": compat or "none",
+        "compat": "paddle" if compat else "none",
         **{name: ",".join(map(str, value)) if isinstance(value, list) else value for name, value in used.items()},
     }
 

@@ -91,7 +91,8 @@ def _writing(prepared: Prepared, path: Path | None, stamp: str) -> Iterator[Sink
     bound = prepared.bound
     found = path and output.state(path)
     layouts = results.layouts_of(bound)
-    record = output.make_record(bound.request.name, bound.request.compat, bound.job.attrs, layouts, stamp)
+    record = output.make_record(bound.request.name, bound.program.compat, bound.job.attrs, layouts)
+    record["opcli_stamp"] = stamp
     with output.writing(path, layouts, record) if path else contextlib.nullcontext(Sink({})) as sink:
         yield sink
         for version in versions:

@@ -135,6 +135,7 @@ def share(
 ) -> Outcome:
     """Compute a job on workers. `run_parts` gives what `run_part` does for each order."""
     bound = prepared.bound
+    files_digest = digest(prepared)
     gradients = _table_gradients(bound)
     parts = divide(bound, workers if gradients else PARTS_EACH * workers)  # each part has gradients of its own
     rows = Places(sink.file.path, sink.layouts, sink.offsets) if isinstance(sink, RawSink) else None
@@ -147,7 +148,7 @@ def share(
             for name, layout in gradients.items():
                 offsets[name] = [end + number * layout.nbytes for number in range(len(parts))]
                 end += len(parts) * layout.nbytes
-            check_room(Path(os.path.dirname(rows.path), "the parts' gradients"), gradients, copies=len(parts) + 1)
+            check_room(rows.path.with_name("the parts' gradients"), gradients, copies=len(parts) + 1)
             os.ftruncate(staging.fd, end)
             staged = [
                 Places(staging.path, gradients, {name: offsets[name][number] for name in gradients})
@@ -155,7 +156,7 @@ def share(
             ]
         with phase("kernel"):
             answers = run_parts(
-                [PartOrder(part, digest(prepared), rows, places) for part, places in zip(parts, staged, strict=True)]
+                [PartOrder(part, files_digest, rows, places) for part, places in zip(parts, staged, strict=True)]
             )
         sink.totals[CHECKSUM] = sum(checksum for _, checksum in answers) % 2**63
         outcome = _merge(bound, [outcome for outcome, _ in answers], sink)

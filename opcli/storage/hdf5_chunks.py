@@ -230,7 +230,8 @@ class Remote(Indexed):
         for some in (bands[at : at + step] for at in range(0, len(bands), step)):
             part = slice(*np.searchsorted(rows, [some[0] * self.chunk[0], (some[-1] + 1) * self.chunk[0]]))
             self._ready = self.decode((some[:, None] * across + np.arange(across)).ravel(), access)
-            taken[part], self._ready = super().take(rows[part], access), {}
+            taken[part] = super().take(rows[part], access)
+            self._ready = {}
         return taken
 
 

@@ -30,8 +30,8 @@ def looks_like(head: bytes, data: Bytes) -> bool:
 def _varints(message: bytes) -> Iterator[int]:
     value = shift = 0
     for byte in message:
-        value = value | (byte & 0x7F) << shift
-        shift = shift + 7
+        value |= (byte & 0x7F) << shift
+        shift += 7
         if byte < 0x80:
             yield value
             value = shift = 0

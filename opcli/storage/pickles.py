@@ -88,17 +88,15 @@ IGNORED = {b"\x80": 1, b"\x95": 8}  # the protocol, and the size of a frame
 
 
 class Machine:
-    def __init__(
-        self, data: Bytes, names: Mapping[str, Name], persistent: Callable[[Any], Any], start: int = 0
-    ) -> None:
+    def __init__(self, data: Bytes, names: Mapping[str, Name], persistent: Callable[[Any], Any]) -> None:
         """`persistent` gives the object for a persistent id."""
-        self.position = start
+        self.position = 0
         self._data = data
         self._names = names
         self._persistent = persistent
         self._budget = BUDGET
         self._buffer = b""
-        self._buffer_start = start
+        self._buffer_start = 0
         self._stack: list[Any] = []
         self._outer: list[list[Any]] = []
         """The stack before each mark."""

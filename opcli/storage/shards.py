@@ -97,7 +97,8 @@ def open_shard(place: str, table: str, files: Files) -> Shard:
 
 
 class Sharded(Source):
-    remote, storage = True, "sharded"
+    remote = True
+    storage = "sharded"
 
     def __init__(self, name: str, shards: list[Shard]) -> None:
         first = shards[0].source
@@ -142,7 +143,7 @@ class Sharded(Source):
     def fetched(self) -> int:
         total = 0
         for remote in self._remotes:
-            total = total + remote.fetched
+            total += remote.fetched
             remote.fetched = 0
         return total
 

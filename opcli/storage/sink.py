@@ -132,7 +132,7 @@ def write_at(fd: int, offset: int, data: Any) -> None:
     while len(view):
         written = os.pwrite(fd, view[: 64 << 20], offset)
         view = view[written:]
-        offset = offset + written
+        offset += written
 
 
 def read_at(fd: int, offset: int, shape: Shape, dtype: DType) -> Array:

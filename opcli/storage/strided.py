@@ -25,7 +25,8 @@ def _is_dense(shape: Shape, strides: Shape) -> bool:
 
 
 class Strided(Source):
-    is_direct, storage = False, "strided"
+    is_direct = False
+    storage = "strided"
 
     def __init__(self, label: str, shape: Shape, buffer: Raw, strides: Shape) -> None:
         super().__init__(label, shape, buffer.dtype)

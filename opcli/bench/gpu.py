@@ -14,11 +14,13 @@ from opcli.kernels.gpu.card import open_card
 from opcli.kernels.gpu.launch import stream_of
 from opcli.ops.case import Tensors
 
-PROBE, FLUSH = 1 << 30, 1 << 27  # bytes; an H100's L2 cache has 50 MB
+PROBE = 1 << 30  # bytes
+FLUSH = 1 << 27  # bytes; an H100's L2 cache has 50 MB
 
 
 class GpuRig(Rig):
-    module, line = "cuda", 32
+    module = "cuda"
+    line = 32
 
     def __init__(self) -> None:
         self.card = card = open_card()

@@ -24,7 +24,8 @@ from opcli.ops.case import Tensors
 from opcli.ops.job import counted
 from opcli.ops.tensors import MASK
 
-TURNS, MOST_RUNS = 3, 500
+TURNS = 3
+MOST_RUNS = 500
 PEER_RTOL = 2e-3  # the peers' long float32 sums drift
 HALF_PEER_ERROR = 0.05  # of the result's norm, for a peer that computes in 16 bits
 HOPELESS = 3  # a way that takes this many times the peer's best is timed no further

@@ -20,7 +20,8 @@ from opcli.ops.case import Tensors
 from opcli.ops.tensors import Kind, Role
 from opcli.storage.source import ArraySource
 
-ROWS, ENTRIES = 256, 1 << 21  # about, at each end
+ROWS = 256  # about, at each end
+ENTRIES = 1 << 21  # about, at each end
 
 
 def difference(name: str, actual: Array, expected: Array, rtol: float | None = None) -> str:

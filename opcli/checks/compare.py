@@ -89,7 +89,8 @@ def _own_lod(group: Container, name: str) -> list[Offsets]:
 
 def principal(group: Container) -> list[str]:
     """A group's tensors, without those that are parts of another."""
-    names, lods = walk.tensors(group), walk.lods(group)
+    names = walk.tensors(group)
+    lods = walk.lods(group)
     parts = {part for name in names for part in parts_of(group, name)}
     parts |= {
         part for name in names if lods.named(name) and _own_lod(group, name) for part in lods.named(name).values()
@@ -120,7 +121,8 @@ def compare_with_lod(
 def _compare_group(
     comparison: Comparison, path: str, twin: Container | None, group: Container, given: Tolerance
 ) -> None:
-    stored, names = _tolerances_for(group), principal(group)
+    stored = _tolerances_for(group)
+    names = principal(group)
     lone = bool(twin and (twin.single or group.single) and len(names) == len(principal(twin)) == 1)
     for name in names:
         each = stored.tensor(name) if stored and stored.locate(name) else None

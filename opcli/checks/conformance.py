@@ -23,7 +23,8 @@ from opcli.storage import output
 from opcli.storage.sink import Layout
 
 DIRECTIONS = {False: "forward", True: "grad"}
-PLAIN_TYPES, HALF_TYPES = ("float32", "float64"), ("float16", "bfloat16")
+PLAIN_TYPES = ("float32", "float64")
+HALF_TYPES = ("float16", "bfloat16")
 HALF_CASES = 3  # of an operator's first cases come in the 16-bit types too
 SMALL = 1500  # entries; finite differences keep to cases of this size
 

@@ -28,7 +28,8 @@ Evaluate = Callable[[Tensors, bool], Tensors]
 ROUNDING = 16 * 2.0**-53
 KINK = 1e-2  # one-sided slopes that differ by this share do not belong to one smooth curve
 SMALL = 8192  # entries; of a larger tensor this many are sampled
-DIRECTIONS, WIDEST_DIRECTION = 3, 1 << 21
+DIRECTIONS = 3
+WIDEST_DIRECTION = 1 << 21
 WORK = 2e8  # entries that the forward passes for one tensor may go through
 CALL = 5e4  # what one pass costs besides, in entries
 
@@ -148,7 +149,8 @@ class Check:
         result.failed += int((excess > 1).sum())
         if len(excess) and (excess.max() > result.error or (excess.max() == 0 and result.position is None)):
             worst = int(excess.argmax())
-            result.error, result.position = float(excess[worst]), places(worst)  # type: ignore[assignment]
+            result.error = float(excess[worst])
+            result.position = places(worst)  # type: ignore[assignment]
             result.kernel = float(kernel[worst])
             result.numeric = float(slopes.central[worst])
         return unclear

@@ -48,6 +48,6 @@ def shrunk(problem: Problem, grad: bool, fails: Callable[[Problem], bool]) -> Pr
     while step:
         if fails(smaller := _narrowed(problem, grad, width - step)):
             problem = smaller
-            width = width - step
+            width -= step
         step //= 2
     return problem

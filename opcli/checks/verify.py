@@ -105,7 +105,8 @@ def _given(problem: Problem, grad: bool) -> Mapping[str, Any]:
 
 
 def _verdicts(problem: Problem, grad: bool, path: Path) -> Iterator[Verdict]:
-    expected, allowed = Arrays(reference(problem, grad)), Arrays(tolerances(problem, grad))
+    expected = Arrays(reference(problem, grad))
+    allowed = Arrays(tolerances(problem, grad))
     with Files() as files:
         actual = files.file(path)
         names = principal(expected)

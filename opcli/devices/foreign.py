@@ -67,7 +67,8 @@ def adopt(tensors: Mapping[str, Any]) -> tuple[dict[str, Any], StreamLauncher | 
             if isinstance(value, np.ndarray) or not hasattr(value, "__cuda_array_interface__"):
                 continue
             value = _from_interface(name, value)
-        adopted[name], first = value, first if first is not None else value
+        adopted[name] = value
+        first = first if first is not None else value
         if value.card is not first.card:
             raise InputError(f"{name} is on another GPU than the tensors before it")
         if value.stream != first.stream:

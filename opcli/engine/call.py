@@ -32,7 +32,9 @@ from opcli.storage.source import ArraySource, bits_as_bfloat16
 from opcli.storage.spelling import Form
 
 BUDGET = 8 << 30  # arrays that need no conversion cost nothing to slice, so blocks may be large
-MOST_CALLERS, MOST_SIGNATURES, MOST_RECIPES = 256, 256, 32
+MOST_CALLERS = 256
+MOST_SIGNATURES = 256
+MOST_RECIPES = 32
 EXACT = frozenset((int, bool, str, type(None)))
 """Equal values of one of these types are the same. 0.0 and −0.0 are not."""
 

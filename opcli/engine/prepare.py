@@ -7,7 +7,7 @@ from opcli.engine.bind import Inputs, bind, naming
 from opcli.engine.plan.compiler import compile_program
 from opcli.engine.plan.program import Program
 from opcli.engine.request import Request
-from opcli.engine.run import blocks, survey
+from opcli.engine.run import blocks, survey, tables
 from opcli.engine.run.blocks import Bound
 from opcli.ops.job import Job
 from opcli.storage.files import Files
@@ -17,6 +17,9 @@ from opcli.storage.source import Container
 class Prepared(NamedTuple):
     inputs: Inputs
     bound: Bound
+
+    def narrowed(self) -> "Prepared":
+        return self._replace(bound=tables.narrowed(self.bound))
 
 
 def compiled(request: Request, inputs: Inputs) -> tuple[Program, Job]:

@@ -21,7 +21,8 @@ class Clock:
         self._phase = ""
 
     def __enter__(self) -> "Clock":
-        self._outer, _thread.clock = getattr(_thread, "clock", None), self
+        self._outer = getattr(_thread, "clock", None)
+        _thread.clock = self
         return self
 
     def __exit__(self, *error: object) -> None:

@@ -15,7 +15,8 @@ from opcli.host import Array, threads
 from opcli.host.forks import ProcessSetting
 
 LEAST_WORK, MOST_WORK = 1 << 23, 1 << 29  # multiplications in a tile
-LEAST_TILES, LEAST_SIDE = 4, 32
+LEAST_TILES = 4
+LEAST_SIDE = 32
 
 _controller = cache(lambda: ThreadpoolController().select(user_api="blas"))
 

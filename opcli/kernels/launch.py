@@ -94,7 +94,8 @@ class Threads(Launcher):
 
     module = "cpu"
     panel_bytes = 8 << 20
-    empty, zeros = staticmethod(buffers.empty), staticmethod(buffers.zeros)
+    empty = staticmethod(buffers.empty)
+    zeros = staticmethod(buffers.zeros)
 
     def __init__(self, count: int | None) -> None:
         self._count = count

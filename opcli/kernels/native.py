@@ -16,7 +16,8 @@ from opcli.kernels.cache import building, cached
 from opcli.kernels.signature import Kernel, describe
 
 Entry: TypeAlias = Callable[..., int]
-ENTRY, MISMATCH = "opcli_entry", -2
+ENTRY = "opcli_entry"
+MISMATCH = -2
 METH_FASTCALL = 0x80
 
 

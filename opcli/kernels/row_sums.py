@@ -111,7 +111,8 @@ class OwnedRowSums:
             order = part & 0xFFFFFFFF
             bounds = self._bounds(slots, order)
             owners = np.empty((len(bounds) - 1, 4), np.int64)
-            owners[:, 0], owners[:, 1] = bounds[:-1], bounds[1:]
+            owners[:, 0] = bounds[:-1]
+            owners[:, 1] = bounds[1:]
             owners[:, 2:] = np.searchsorted(part, owners[:, :2] << 32) if by_slot else (0, len(order))
             self.cpu.run_between(add_owned, range(len(bounds)), owners, order, picks, self.table)
 

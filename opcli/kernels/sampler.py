@@ -15,7 +15,9 @@ from opcli.kernels.targets import Targets
 WORDS = 312  # the state of mt19937_64
 TWISTS_PER_CALL = 4096  # so that Ctrl-C is noticed while the last of many classes is sought
 U = np.uint64
-SPREAD, LOWER, MATRIX = U(6364136223846793005), U(0x7FFFFFFF), U(0xB5026F5AA96619E9)
+SPREAD = U(6364136223846793005)
+LOWER = U(0x7FFFFFFF)
+MATRIX = U(0xB5026F5AA96619E9)
 TEMPER_D, TEMPER_B, TEMPER_C = U(0x5555555555555555), U(0x71D67FFFEDA60000), U(0xFFF7EEE000000000)
 
 
@@ -35,10 +37,17 @@ class Drawn(NamedTuple):
     log_q: Matrix
 
 
-def twist(
-    start: int, stop: int, seed: int, count: int, log_range: float, state: Matrix, seen: Matrix, out: Matrix
-) -> None:
-    """Twist the generator up to `stop - start` times. `state` ends with (found, tries), and `seen` is a bit set."""
+class Generator(NamedTuple):
+    seed: int
+    state: Matrix
+    """The words of mt19937_64, then the classes found and the tries so far."""
+    seen: Matrix
+    """A bit for each class. It is empty if a class may be drawn twice."""
+
+
+def twist(start: int, stop: int, generator: Generator, count: int, log_range: float, out: Matrix) -> None:
+    """Twist the generator up to `stop - start` times."""
+    seed, state, seen = generator
     found = state[WORDS]
     tries = state[WORDS + 1]
     if tries == 0:
@@ -64,7 +73,8 @@ def twist(
             seen[drawn >> 3] |= 1 << (drawn & 7)
         out[found] = drawn
         found += 1
-    state[WORDS], state[WORDS + 1] = found, tries
+    state[WORDS] = found
+    state[WORDS + 1] = tries
 
 
 @lru_cache(2)  # a gradient follows its forward pass
@@ -76,7 +86,7 @@ def draw(count: int, samples: int, seed: int, uniq: bool) -> tuple[Array, Law]:
     seen = np.zeros(count // 8 + 1 if uniq else 0, np.uint8)
     classes = np.empty(samples, np.int64)
     while state[WORDS] < samples:
-        HOST.run(twist, TWISTS_PER_CALL, 0, seed % 2**32, count, log_range, state, seen, classes)
+        HOST.run(twist, TWISTS_PER_CALL, 0, Generator(seed % 2**32, state, seen), count, log_range, classes)
     classes.flags.writeable = False
     return classes, Law(samples, int(state[WORDS + 1]), log_range)
 
@@ -92,7 +102,8 @@ def count_expected(i: int, classes: Matrix, law: Law, q: Matrix, log_q: Matrix) 
 
 def expected_counts(launcher: Launcher, law: Law, classes: Any, dtype: Any) -> tuple[Any, Any]:
     """Q and log Q for each of `classes`, worked out in float64 and shaped like them."""
-    q, log_q = launcher.empty((1, classes.size), dtype), launcher.empty((1, classes.size), dtype)
+    q = launcher.empty((1, classes.size), dtype)
+    log_q = launcher.empty((1, classes.size), dtype)
     launcher.run(count_expected, launcher.vectors(classes.size), 100 * LANES, classes.reshape(1, -1), law, q, log_q)
     return q.reshape(classes.shape), log_q.reshape(classes.shape)
 

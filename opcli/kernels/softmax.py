@@ -66,7 +66,8 @@ def _summary_in_parts(x: Matrix, i: int) -> tuple[float, float]:
             value = load(x, i, c, -math.inf)
             sums += where(value == peak, 0, exp_nonpositive(value - peak))
             counts += where(value == peak, cast(1, x), 0)
-        others, ties = others + total(sums), ties + total(counts)
+        others += total(sums)
+        ties += total(counts)
     return top, others + (ties - 1)
 
 
@@ -122,7 +123,8 @@ def scaled_softmax(x: Matrix, i: int, top: Any, scale: Any, dx: Matrix) -> None:
     """dx[i] = exp(x[i] − top) · scale. `dx` may be `x`."""
     real = type_of(x)
     width = x.shape[1]
-    peak, factor = cast(top, x), cast(scale, x)
+    peak = cast(top, x)
+    factor = cast(scale, x)
     if ON_GPU:
         begin, end = _aligned_columns(x, i)
         last = begin + ((end - begin) // LANES - 1 - rank()) * LANES

@@ -33,7 +33,8 @@ def _checked(job: Job, block: Block, slot: Slot) -> Array:
 
 def _first_outside(job: Job, block: Block, slot: Slot) -> str:
     """The first entry of a bounded tensor that is out of range, in words. It is empty if there is none."""
-    name, bounds = slot.tensor.name, slot.tensor.bounds
+    name = slot.tensor.name
+    bounds = slot.tensor.bounds
     values = block[name]
     limit = job.plan[bounds.below]
     if values.size == 0 or (values.max() < limit and (bounds.padded or values.min() >= 0)):
@@ -76,7 +77,8 @@ def check_ranges(job: Job, indices: IndexBlocks) -> None:
             seen = found.setdefault(slot.tensor.name, _Seen())
             if len(values):
                 first = seen.first_outside or _first_outside(job, block, slot)
-                lowest, highest = min(seen.lowest, int(values.min())), max(seen.highest, int(values.max()))
+                lowest = min(seen.lowest, int(values.min()))
+                highest = max(seen.highest, int(values.max()))
                 found[slot.tensor.name] = _Seen(first, lowest, highest)
     for name, seen in found.items():
         if seen.first_outside:

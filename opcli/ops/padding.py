@@ -81,9 +81,11 @@ def add_up(s: int, loss: Matrix, targets: Targets, offsets: Matrix, first: int, 
     for i in range(max(offsets[s] - first, 0) + rank(), min(offsets[s + 1] - first, len(loss)), team()):
         value += loss[i, 0]
         rows += counts(targets, i)
-    value, rows = team_sum(value), team_sum(rows)
+    value = team_sum(value)
+    rows = team_sum(rows)
     if rank() == 0:
-        out[0][s, 0], out[1][s, 0] = value, rows
+        out[0][s, 0] = value
+        out[1][s, 0] = rows
 
 
 class SequenceSums(Pass[Launcher]):

@@ -138,5 +138,6 @@ class ScratchSink(Sink):
         self._files[name].write(start * self.layouts[name].row_bytes, rows)
 
     def source(self, name: str) -> Source:
-        layout, file = self.layouts[name], self._files[name]
+        layout = self.layouts[name]
+        file = self._files[name]
         return Raw(name, (file.size // layout.row_bytes, layout.width), layout.dtype, file, 0)

@@ -57,7 +57,8 @@ TORCH_MAGIC = 0x1950A86A20F9469CFC6C
 DEEPEST = 64  # levels of dictionaries and lists
 MOST_MEMBERS = 4_000_000  # with those of a shared dictionary or list counted at each use
 NODE_COST = 8  # members that take as much memory as a group
-PADDLE_NAMES, PADDLE_SLICES = "StructuredToParameterName@@", "UnpackBigParamInfor@@"
+PADDLE_NAMES = "StructuredToParameterName@@"
+PADDLE_SLICES = "UnpackBigParamInfor@@"
 TENSORS = TorchTensor, NumpyArray, SparseTensor, Unreadable
 ITEMSIZES = {"complex64": 8, "complex128": 16, "qint8": 1, "quint8": 1, "qint32": 4}
 

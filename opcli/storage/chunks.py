@@ -31,7 +31,8 @@ def assemble(start: int, stop: int, axes: Matrix, addresses: Matrix, item: int, 
         for axis in range(last - 1, -1, -1):
             rest, at = divmod(rest, axes[axis, SIZE])
             chunk, inside = divmod(axes[axis, BEGIN] + at, axes[axis, CHUNK])
-            number, within = number + chunk * axes[axis, IN_LIST], within + inside * axes[axis, IN_CHUNK]
+            number += chunk * axes[axis, IN_LIST]
+            within += inside * axes[axis, IN_CHUNK]
             to += at * axes[axis, IN_RESULT]
             if axis == last - 1:
                 count = min(count, axes[axis, SIZE] - at, axes[axis, CHUNK] - inside)
@@ -43,9 +44,10 @@ def assemble(start: int, stop: int, axes: Matrix, addresses: Matrix, item: int, 
             copy_strided(
                 to + column * item, axes[last - 1, IN_RESULT], source, axes[last - 1, IN_CHUNK], run * item, count
             )
-            column, inside = column + run, inside + run
+            column += run
+            inside += run
             if inside == axes[last, CHUNK]:
-                number = number + 1
+                number += 1
                 inside = 0
         line += count
 

@@ -167,7 +167,8 @@ class Group(Container):
             raise
 
     def _open(self, name: str) -> Source:
-        dataset, label = self._member(name), self.label_of(name)
+        dataset = self._member(name)
+        label = self.label_of(name)
         if reason := self.why_not_dense(name):
             raise NotNumbers(f"{label} {reason}")
         if not isinstance(dataset, h5d.DatasetID) or dataset.shape is None:

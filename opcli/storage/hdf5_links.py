@@ -106,7 +106,8 @@ def _selected(along: tuple[int, int, int, int], shape: tuple[int, ...]) -> int:
 
 
 def _is_short(dataset: Any, mapping: Any, part: Any) -> bool:
-    virtual, source = _unlimited(mapping.vspace), _unlimited(mapping.src_space)
+    virtual = _unlimited(mapping.vspace)
+    source = _unlimited(mapping.src_space)
     if mapping.src_space.get_select_type() == h5s.SEL_ALL:
         block = mapping.vspace.get_regular_hyperslab() if virtual else None
         wanted = mapping.vspace.get_select_npoints() if block is None else _block_size(*block[2:])
@@ -153,7 +154,8 @@ def _names(dataset: Any, mapping: Any, label: str) -> Iterator[tuple[str, str]]:
     }
     in_files = spelt(patterns[0], 0) != spelt(patterns[0], 1)
     for block in range(count, count + max(len(found), 64) + 1):
-        name, path = spelt(patterns[0], block), spelt(patterns[1], block)
+        name = spelt(patterns[0], block)
+        path = spelt(patterns[1], block)
         if (file := _find(name, dataset, "HDF5_VDS_PREFIX")) and (in_files or _holds(file, path)):
             lost = ":".join(spelt(pattern, count) for pattern in patterns)
             raise InputError(

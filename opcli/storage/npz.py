@@ -107,7 +107,8 @@ class Npz(Container):
         return entries.reshape(header.shape).T if header.transposed else entries.reshape(header.shape)
 
     def _open(self, name: str) -> Source:
-        label, (info, header) = self.label_of(name), self._header(name)
+        label = self.label_of(name)
+        (info, header) = self._header(name)
         claimed = header.length + Source(label, header.shape, header.dtype).nbytes
         if min(header.shape, default=0) < 0 or claimed > info.file_size or not self._archive.can_hold(info):
             raise Damaged(

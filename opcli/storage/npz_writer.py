@@ -14,7 +14,9 @@ from opcli.storage.atomic import Unfinished
 from opcli.storage.sink import Layout, RawSink, read_at, write_at
 
 STEP = 1 << 20  # bytes
-ZIP64, UTF8_NAME, FIRST_DAY = 45, 0x800, 0x21  # the version that reads it, a flag, and 1 January 1980
+ZIP64 = 45  # the version that reads it
+UTF8_NAME = 0x800  # a flag
+FIRST_DAY = 0x21  # 1 January 1980
 ELSEWHERE = 0xFFFFFFFF  # in place of a size or an offset that the ZIP64 field holds
 LOCAL_HEADER = 30 + 20  # bytes besides the name
 

@@ -65,9 +65,11 @@ def as_offsets(values: Array, form: Form, start: int, end: int) -> Array:
     """Lengths or starts as the offsets of sequences that lie between `start` and `end`."""
     offsets = np.empty(len(values) + 1, INT64)
     if form is Form.LENGTHS:
-        offsets[0], offsets[1:] = start, values
+        offsets[0] = start
+        offsets[1:] = values
         return np.add.accumulate(offsets, out=offsets)
-    offsets[:-1], offsets[-1] = values, end
+    offsets[:-1] = values
+    offsets[-1] = end
     return offsets
 
 

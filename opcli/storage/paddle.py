@@ -18,7 +18,9 @@ from opcli.storage.raw import Bytes, Raw
 from opcli.storage.source import Container, OneTensor, Source, SparseRows
 
 TYPES = {0: "?", 1: "<i2", 2: "<i4", 3: "<i8", 4: "<f2", 5: "<f4", 6: "<f8", 20: "u1", 21: "i1", 22: "bfloat16"}
-MOST_LEVELS, MOST_AXES, LONGEST_DESCRIPTION = 64, 32, 1024
+MOST_LEVELS = 64
+MOST_AXES = 32
+LONGEST_DESCRIPTION = 1024
 
 
 def looks_like(head: bytes, data: Bytes) -> bool:

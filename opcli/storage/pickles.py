@@ -13,10 +13,12 @@ from typing import Any
 from opcli.storage.raw import Bytes
 
 BUDGET = 256 << 20  # bytes of memory that a pickle's objects may take, as the machine estimates it
-OPCODE_COST, ITEM_COST = 64, 512  # bytes
+OPCODE_COST = 64  # bytes
+ITEM_COST = 512  # bytes
 HOLDERS = tuple, list, dict
 LONGEST_TEXT = 64 << 10  # bytes; longer text is left in the file
-LONGEST_NAME, LONGEST_NUMBER = 256, 128  # bytes
+LONGEST_NAME = 256  # bytes
+LONGEST_NUMBER = 128  # bytes
 BUFFER = 64 << 10  # bytes
 
 

@@ -23,7 +23,8 @@ from opcli.storage.urls import redacted
 from opcli.storage.versions import Version
 
 T = TypeVar("T")
-TRIES, FIRST_PAUSE = 4, 0.2  # seconds, doubled each time
+TRIES = 4
+FIRST_PAUSE = 0.2  # seconds, doubled each time
 TIME_OUT = 10.0  # seconds in which nothing arrives
 LONGEST_WAIT = 60.0  # seconds in all that one request waits because the server asks for it
 TRANSIENT_STATUSES = 408, 429, 500, 502, 503, 504
@@ -195,7 +196,8 @@ def _as_refusal(error: Exception) -> Refusal:
 
 
 class RemoteBytes:
-    gap, concurrency = 2048, 16
+    gap = 2048
+    concurrency = 16
     version: Version | None = None
 
     def __init__(self, url: str) -> None:
@@ -209,7 +211,8 @@ class RemoteBytes:
         self.size, self.tag = self._retried(self._reader.identify)
 
     def _retried(self, call: Callable[[], T]) -> T:
-        attempts, waited = 0, 0.0
+        attempts = 0
+        waited = 0.0
         while True:
             started = time.monotonic()
             try:

@@ -33,7 +33,8 @@ def level_name(owner: str, number: int) -> str:
 @lru_cache(4096)
 def level_of(member: str, owner: str, bare: bool = True) -> LevelName | None:
     """The level of `owner`'s LoD that `member` spells, if any. `bare` admits names without the owner."""
-    name, prefix = normal(member), normal(owner)
+    name = normal(member)
+    prefix = normal(owner)
     rest = name.removeprefix(prefix) if name.startswith(prefix) else None
     if rest and (numbered := re.fullmatch("lod([0-9]{1,3})", rest)):
         return LevelName(int(numbered[1]))

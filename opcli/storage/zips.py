@@ -11,7 +11,8 @@ from opcli.storage.raw import Bytes, LocalBytes, Part
 from opcli.storage.scratch import Scratch
 from opcli.storage.source import WINDOW, reading
 
-LOCAL_HEADER, LONGEST_DESCRIPTOR = 30, 24  # bytes before a member's name, and after its data
+LOCAL_HEADER = 30  # bytes before a member's name
+LONGEST_DESCRIPTOR = 24  # bytes after its data
 MOST_DEFLATED = 1032  # the highest ratio that deflate can reach
 STEP = 1 << 20  # bytes
 

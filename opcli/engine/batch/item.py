@@ -12,7 +12,7 @@ from opcli.devices import open_device
 from opcli.engine.batch.report import PHASES, Report, describe, refused
 from opcli.engine.prepare import Prepared, prepare
 from opcli.engine.request import Request
-from opcli.engine.run import results, tables
+from opcli.engine.run import results
 from opcli.engine.run.loop import Outcome, Progress, run_job
 from opcli.errors import InputError
 from opcli.host.clock import Clock, phase
@@ -125,7 +125,7 @@ def run_item(request: Request, item: Item, files: Files, compute: Compute | None
                 report.loss = total if request.has_loss else None
                 return report
         with phase("read"):
-            prepared = prepared._replace(bound=tables.narrowed(prepared.bound))
+            prepared = prepared.narrowed()
         with phase("write"), _writing(prepared, path, stamp) as sink:
             outcome = (compute or partial(compute_here, item, None))(prepared, sink)
             sink.totals[COUNTED_ROWS] = outcome.loss.rows

@@ -7,6 +7,7 @@ client then merges the sequences that cross a cut, and adds the gradients up a s
 import contextlib
 import os
 from collections.abc import Callable, Iterator, Mapping
+from itertools import accumulate, cycle, zip_longest
 from pathlib import Path
 from typing import NamedTuple
 
@@ -49,23 +50,20 @@ class PartOrder(NamedTuple):
 def divide(bound: Bound, count: int) -> list[Part]:
     """Up to `count` parts of about as many blocks. A sequence is cut only if every node can merge its pieces."""
     program = bound.program
-    by_sequence = [
-        node
-        for node in program.nodes
-        if node.reads and any(program.slots[name].tensor.role is SEQUENCE for name in node.writes)
-    ]
-    can_merge = len(program.sweeps) == 1 and all(node.merge for node in by_sequence)
-    cut = list(blocks.cut(bound, program.sweeps[-1], bound.request.memory))
+    per_sequence = {name for name, slot in program.slots.items() if slot.tensor.role is SEQUENCE}
+    pooling = [node for node in program.nodes if node.reads and per_sequence.intersection(node.writes)]
+    can_merge = len(program.sweeps) == 1 and all(node.merge for node in pooling)
+    cut = list(blocks.cut(bound, program.sweeps[-1]))
     parts: list[Part] = []
     start = 0
     for stop, last in enumerate(cut, 1):
         if stop * count >= (len(parts) + 1) * len(cut) and (can_merge or not last.unfinished):
             first = cut[start]
-            shared = [
-                *(first.sequences[:1] if first.continued else ()),
-                *(last.sequences[-1:] if last.unfinished else ()),
-            ]
-            parts.append(Part(range(start, stop), range(first.sequences.start, last.sequences.stop), frozenset(shared)))
+            sequences = range(first.sequences.start, last.sequences.stop)
+            shared = frozenset(
+                sequences[end] for end, is_cut in ((0, first.continued), (-1, last.unfinished)) if is_cut
+            )
+            parts.append(Part(range(start, stop), sequences, shared))
             start = stop
     return parts
 
@@ -102,14 +100,24 @@ def run_part(prepared: Prepared, order: PartOrder, folder: Path | None, progress
     return outcome, rows.totals[CHECKSUM]
 
 
-def _added_up(fd: int, layout: Layout, offsets: list[int]) -> Slabs:
+def _staged(staging: Unfinished, gradients: Mapping[str, Layout], count: int) -> list[Places]:
+    """A place for the gradients of each of `count` parts."""
+    check_room(staging.path.with_name("the parts' gradients"), gradients, copies=count + 1)
+    starts = accumulate((layout.nbytes for layout in cycle(gradients.values())), initial=0)
+    staged = [Places(staging.path, gradients, {name: next(starts) for name in gradients}) for _ in range(count)]
+    os.ftruncate(staging.fd, next(starts))
+    return staged
+
+
+def _added_up(fd: int, name: str, staged: list[Places]) -> Slabs:
+    layout = staged[0].layouts[name]
     step = max(WINDOW // 2 // max(layout.row_bytes, 1), 1)
     for first in range(0, layout.rows, step):
         shape = min(step, layout.rows - first), layout.width
         total = np.zeros(shape)
         with np.errstate(all="ignore"):
-            for offset in offsets:
-                total += read_at(fd, offset + first * layout.row_bytes, shape, layout.dtype)
+            for places in staged:
+                total += read_at(fd, places.offsets[name] + first * layout.row_bytes, shape, layout.dtype)
             total = total.astype(layout.dtype)
         yield first, total
 
@@ -139,30 +147,13 @@ def share(
     gradients = _table_gradients(bound)
     parts = divide(bound, workers if gradients else PARTS_EACH * workers)  # each part has gradients of its own
     rows = Places(sink.file.path, sink.layouts, sink.offsets) if isinstance(sink, RawSink) else None
-    with contextlib.ExitStack() as stack:
-        staged: list[Places | None] = [None] * len(parts)
-        offsets: dict[str, list[int]] = {name: [] for name in gradients}
-        if rows and gradients:
-            staging = stack.enter_context(unfinished(rows.path.parent))
-            end = 0
-            for name, layout in gradients.items():
-                offsets[name] = [end + number * layout.nbytes for number in range(len(parts))]
-                end += len(parts) * layout.nbytes
-            check_room(rows.path.with_name("the parts' gradients"), gradients, copies=len(parts) + 1)
-            os.ftruncate(staging.fd, end)
-            staged = [
-                Places(staging.path, gradients, {name: offsets[name][number] for name in gradients})
-                for number in range(len(parts))
-            ]
+    with unfinished(rows.path.parent) if rows and gradients else contextlib.nullcontext() as staging:
+        staged = _staged(staging, gradients, len(parts)) if staging else []
         with phase("kernel"):
-            answers = run_parts(
-                [PartOrder(part, files_digest, rows, places) for part, places in zip(parts, staged, strict=True)]
-            )
+            answers = run_parts([PartOrder(part, files_digest, rows, own) for part, own in zip_longest(parts, staged)])
         sink.totals[CHECKSUM] = sum(checksum for _, checksum in answers) % 2**63
         outcome = _merge(bound, [outcome for outcome, _ in answers], sink)
-        if rows and gradients:
-            outcome.finished |= {
-                name: _added_up(staging.fd, layout, offsets[name]) for name, layout in gradients.items()
-            }
+        if staging:
+            outcome.finished |= {name: _added_up(staging.fd, name, staged) for name in gradients}
         results.write_rest(bound.program, bound.job, bound.lod, outcome.finished, sink)
     return outcome

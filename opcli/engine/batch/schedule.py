@@ -63,17 +63,15 @@ def beside(path: Path) -> Path:
 
 def _check_clashes(items: list[Item]) -> None:
     read = {os.path.realpath(item.input.path) for item in items if item.input}
-    taken: dict[str, Item] = {}
+    taken: dict[tuple[str, str], Item] = {}
     for item in items:
         assert item.input
         # Without outputs, an input that is given twice would count twice in the total.
-        key = (
-            os.path.realpath(item.output) if item.output else f"{os.path.realpath(item.input.path)}:{item.input.inside}"
-        )
+        key = os.path.realpath(item.output or item.input.path), "" if item.output else item.input.inside
         if (other := taken.setdefault(key, item)) is not item:
             what = f"would both be written to {item.output}" if item.output else "are the same input"
             raise InputError(f"{other.input} and {item.input} {what}. Rename one, or run them apart")
-        if key in read:
+        if item.output and key[0] in read:
             raise InputError(f"{item.output}, the output of {item.input}, is itself an input. Choose another --output")
 
 
@@ -121,10 +119,10 @@ def run_here(
     request: Request, schedule: Schedule, files: Files, progress: Callable[[float], None]
 ) -> Generator[Report, None, None]:
     """`progress` is told how many items are done, with the running one as a fraction."""
+
+    def report_from(start: int, done: float) -> None:
+        progress(start + done)
+
     for number, item in enumerate(schedule.items):
-        compute = partial(compute_here, item, partial(_shifted, progress, number))
+        compute = partial(compute_here, item, partial(report_from, number))
         yield (attempt if schedule.several else run_item)(request, item, files, compute)
-
-
-def _shifted(progress: Callable[[float], None], start: int, done: float) -> None:
-    progress(start + done)

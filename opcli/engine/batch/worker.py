@@ -9,7 +9,6 @@ from opcli.engine.batch.item import Item, attempt, compute_here, prepare_file
 from opcli.engine.batch.report import refused
 from opcli.engine.prepare import Prepared
 from opcli.engine.request import Request
-from opcli.engine.run import tables
 from opcli.engine.run.loop import Outcome, Progress
 from opcli.errors import InputError
 from opcli.host.threads import usable_cores
@@ -69,8 +68,7 @@ class Worker:
                 return attempt(request, item, self.files, compute)
             with self.files.blaming_changes():
                 if item not in self._shared:
-                    prepared = prepare_file(request, item.input, self.files)
-                    self._shared = {item: prepared._replace(bound=tables.narrowed(prepared.bound))}
+                    self._shared = {item: prepare_file(request, item.input, self.files).narrowed()}
                 return parts.run_part(self._shared[item], part, item.folder, progress)
         except Divisible as divisible:
             return divisible

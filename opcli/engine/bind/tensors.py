@@ -27,20 +27,20 @@ class Binding:
         self.containers = [main, *self.supplements] if main else self.supplements
         for container in self.containers:
             _check_format(container)
-        self._known = request.operator.reads(bool(request.operator.differentiated))
+        self.known = request.operator.reads(bool(request.operator.differentiated))
         self.explicit = self._explicit()
         self.left_out = set(map(self._left_out, request.ignore)) - set(map(str, self.explicit))
         self.members = self._members()
 
     def _declared(self) -> str:
-        names = [f"{t.name}, {level_name(t.name, 0)}" if t.lod else t.name for t in self._known]
+        names = [f"{t.name}, {level_name(t.name, 0)}" if t.lod else t.name for t in self.known]
         return f"{self.request.name} reads {', '.join(names)}"
 
     def _left_out(self, spelling: str) -> str:
         """The tensor that `--ignore` leaves out. Where datasets compete for it, only the one named goes."""
-        meaning = meaning_of(spelling, self._known)
+        meaning = meaning_of(spelling, self.known)
         for holder in (container for container in self.containers if spelling in container.names()):
-            if sum(str(meaning_of(member, self._known)) == str(meaning) for member in holder.names()) > 1:
+            if sum(str(meaning_of(member, self.known)) == str(meaning) for member in holder.names()) > 1:
                 return ""
         return str(meaning or "")
 
@@ -48,7 +48,7 @@ class Binding:
         members: dict[Meaning, Member] = {}
         for binding in self.request.bindings:
             spelling, _, source = binding.partition("=")
-            if not source or not (meaning := meaning_of(spelling, self._known)):
+            if not source or not (meaning := meaning_of(spelling, self.known)):
                 raise InputError(f"--input {redacted(spelling)}: write it as NAME=SOURCE. {self._declared()}")
             if str(meaning) in map(str, members):
                 raise InputError(f"--input gives {meaning} twice")

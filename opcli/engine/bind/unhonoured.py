@@ -15,6 +15,7 @@ from opcli.ops.tensors import Role, Tensor
 from opcli.storage.layers import BIAS, biases_of
 from opcli.storage.members import Member, answering
 from opcli.storage.output import record_of
+from opcli.storage.source import Container
 from opcli.storage.spelling import normal
 from opcli.storage.versions import Version
 
@@ -28,49 +29,50 @@ def _names(declared: Tensor | Attribute) -> set[str]:
 
 
 @cache
+def _honoured(operator: Operator) -> set[str]:
+    return {name for each in _declared(operator) for name in _names(each)}
+
+
+@cache
 def _affecting() -> dict[str, Tensor | Attribute]:
     """All that affects a result, by each of its normal names."""
     declared = [each for op in ops.operators() for each in _declared(op) if each.affects_result]
     return {name: each for each in (*declared, *FOREIGN) for name in sorted(_names(each))}
 
 
+def _refusal(operator: Operator, container: Container, name: str) -> InputError:
+    problem = f"{operator.name} does not take it"
+    if normal(name) in _honoured(operator):
+        problem = f"it would be left behind. Supply it with --with {container.label}"
+    elif operator.instead:
+        problem += f" ({operator.instead} takes padding)"
+    cause = f"{container.label_of(name)} would change the result, and {problem}"
+    return InputError(f"{cause}. To run without it, give ", ignoring(name))
+
+
 def _check_names(binding: Binding, used: set[Member], data_axes: int) -> None:
     request = binding.request
-    operator = binding.request.operator
-    honoured = {name for each in _declared(operator) for name in _names(each)}
+    operator = request.operator
     ignored = [_affecting().get(normal(name)) for name in request.ignore]
     # A tensor that is bound from a dump may have its mask beside it.
     data = binding.members.get(operator.inputs[0].name)
     dump = [data.container] if data and data.container not in binding.containers else []
     for container in (*attributes.lineage(binding.containers), *dump):
-        spelt = (name for key in _affecting() for name in container.spellings().get(key, ()))
-        members = [name for name in spelt if not container.is_group(name) and Member(container, name) not in used]
+        members = [name for name in answering(container, _affecting()) if Member(container, name) not in used]
         for name in (*members, *(name for name in container.attributes() if normal(name) in _affecting())):
             declared = _affecting()[normal(name)]
-            is_honoured = normal(name) in honoured
-            if isinstance(declared, Attribute):
-                is_taken = is_honoured and (container not in dump or request.flags.get(declared.name) is not None)
-                read = container.value if name in members else container.attribute
-                if (
-                    declared in ignored
-                    or is_taken
-                    or record_of(container)
-                    or is_neutral(declared, read(name), data_axes)
-                ):
-                    continue
-            elif (
-                declared in ignored
-                or name not in members
-                or (is_honoured and (container in binding.containers or declared.name in binding.members))
-            ):
+            if isinstance(declared, Tensor):
+                is_bound = container in binding.containers or declared.name in binding.members
+            else:
+                is_bound = container not in dump or request.flags.get(declared.name) is not None
+            if declared in ignored or (is_bound and normal(name) in _honoured(operator)):
                 continue
-            problem = f"{operator.name} does not take it"
-            if is_honoured:
-                problem = f"it would be left behind. Supply it with --with {container.label}"
-            elif operator.instead:
-                problem += f" ({operator.instead} takes padding)"
-            cause = f"{container.label_of(name)} would change the result, and {problem}"
-            raise InputError(f"{cause}. To run without it, give ", ignoring(name))
+            if isinstance(declared, Attribute) and not record_of(container):
+                value = container.value(name) if name in members else container.attribute(name)
+                if not is_neutral(declared, value, data_axes):
+                    raise _refusal(operator, container, name)
+            elif isinstance(declared, Tensor) and name in members:
+                raise _refusal(operator, container, name)
 
 
 def check_bias(binding: Binding, bias: Tensor, table: Member) -> None:
@@ -107,11 +109,7 @@ def _check_ignored(binding: Binding) -> None:
     known = {*_affecting(), *map(normal, (*LOGIT_SETTINGS, TIED, *(a.name for a in operator.attributes)))}
     holders = [*attributes.lineage(binding.containers), *(member.container for member in binding.members.values())]
     for name in binding.request.ignore:
-        if (
-            normal(name) in known
-            or meaning_of(name, operator.reads(bool(operator.differentiated)))
-            or BIAS.fullmatch(name)
-        ):
+        if normal(name) in known or meaning_of(name, binding.known) or BIAS.fullmatch(name):
             continue
         if not any(answering(each, [name]) or name in each.attributes() for each in holders):
             raise InputError(ignoring(name), ": there is no such tensor or attribute")

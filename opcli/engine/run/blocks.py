@@ -85,9 +85,11 @@ def item_bytes(program: Program, sweep: Sweep, sources: Mapping[str, Source]) ->
     return IN_FLIGHT * max(each_row + program.scratch, 1), IN_FLIGHT * (each_sequence + 8)
 
 
-def cut(bound: Bound, sweep: Sweep, budget: int, sequences: range | None = None) -> Iterator[Block]:
+def cut(bound: Bound, sweep: Sweep, sequences: range | None = None, most_bytes: int = 2**63) -> Iterator[Block]:
     """Blocks without tensors, for all the job or for some of its sequences."""
-    job, program = bound.job, bound.program
+    job = bound.job
+    program = bound.program
+    budget = min(bound.request.memory, most_bytes)
     each_row, each_sequence = item_bytes(program, sweep, bound.sources)
     if job.rows or program.by_sequence:
         memory.require(each_row + each_sequence, "one row, which is the smallest block,")
@@ -145,5 +147,5 @@ def of_indices(bound: Bound) -> Iterator[Block]:
     held = {
         name: np.asarray(whole(bound, name)) for name, slot in sweep.reads.items() if slot.tensor.role is Role.WHOLE
     }
-    for block in cut(bound, sweep, min(bound.request.memory, INDEX_BUDGET)):
+    for block in cut(bound, sweep, most_bytes=INDEX_BUDGET):
         yield on_host(bound.job, block.holding(read(bound, sweep, block) | held))

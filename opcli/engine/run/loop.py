@@ -15,8 +15,8 @@ from opcli.devices import Device
 from opcli.engine.plan.program import ROW, SEQUENCE, Sweep
 from opcli.engine.run import blocks, results, tables
 from opcli.engine.run.blocks import Bound
-from opcli.engine.run.runner import Runner, Slabs
-from opcli.host import Array, buffers
+from opcli.engine.run.runner import Runner, Slabs, allocate
+from opcli.host import Array
 from opcli.host.clock import phase
 from opcli.host.threads import Task
 from opcli.kernels import Fault
@@ -74,7 +74,6 @@ class Loop:
         self._outcome = Outcome(self._device.name, self._bound.request.thread_count, seconds=self._device.seconds())
         self._shared = part.shared if part else frozenset()
         sweeps = self._bound.program.sweeps
-        budget = self._bound.request.memory
         for number, sweep in enumerate(sweeps):
             later = {name for each in sweeps[number + 1 :] for name in each.reads}
             kept = {name: self._store(name, sink) for name in sweep.writes if name in later}
@@ -83,10 +82,11 @@ class Loop:
                 for name, slot in sweep.writes.items()
                 if slot.tensor.role in (ROW, SEQUENCE)
             }
-            cut = blocks.cut(self._bound, sweep, budget, part.sequences if part and sweep is not sweeps[-1] else None)
-            self._sweep(
-                sweep, islice(cut, part.blocks.start, part.blocks.stop) if part and sweep is sweeps[-1] else cut, sink
-            )
+            if part and sweep is sweeps[-1]:
+                cut = islice(blocks.cut(self._bound, sweep), part.blocks.start, part.blocks.stop)
+                self._sweep(sweep, cut, sink)
+            else:
+                self._sweep(sweep, blocks.cut(self._bound, sweep, part and part.sequences), sink)
             sources = {name: store.source(name) for name, store in kept.items()}
             self._bound = self._bound._replace(sources={**self._bound.sources, **sources})
         self._device.launcher.wait()
@@ -130,7 +130,7 @@ class Loop:
             if len(sinks) == 1 and (place := sinks[0].view(name, span.start, span.stop)) is not None:
                 block[name] = place
             elif sinks or self._shared or name == self._bound.program.operator.loss:
-                block[name] = (buffers.zeros if slot.picks else buffers.empty)((len(span), slot.width), slot.dtype)
+                block[name] = allocate(HOST, slot, len(span))
                 unplaced.append(name)
         return unplaced
 

@@ -11,6 +11,7 @@ from opcli.host import memory
 from opcli.kernels.launch import Launcher
 from opcli.ops.declare import Operator
 from opcli.ops.job import Block, Job, Pass
+from opcli.ops.plan import Slot
 from opcli.ops.tensors import GRAD, Role
 
 Slabs: TypeAlias = Iterable[tuple[int, Any]]
@@ -22,6 +23,13 @@ def _pass_class(operator: Operator, device: str, module: str, name: str) -> type
     if (own := operator.passes(device)) is None:
         raise InputError(f"{operator.name} has no kernels for a GPU. Run it with ", Option("device", "cpu"))
     return getattr(importlib.import_module(module) if module else own, name)
+
+
+def allocate(launcher: Launcher, slot: Slot, count: int) -> Any:
+    """Room for `count` rows of a result."""
+    if (size := count * slot.width * slot.dtype.itemsize) > memory.SMALL and launcher.module == "cpu":
+        memory.require(size, f"the result {slot.label}")
+    return (launcher.zeros if slot.picks else launcher.empty)((count, slot.width), slot.dtype)
 
 
 class Runner:
@@ -43,12 +51,7 @@ class Runner:
         for name, slot in self._sweep.writes.items():
             role = slot.tensor.role
             if (role is ROW or role is SEQUENCE) and name not in block:
-                count = len(block.rows if role is ROW else block.sequences)
-                if (size := count * slot.width * slot.dtype.itemsize) > memory.SMALL and self._launcher.module == "cpu":
-                    memory.require(size, f"the result {name}")
-                block[name] = (self._launcher.zeros if slot.picks else self._launcher.empty)(
-                    (count, slot.width), slot.dtype
-                )
+                block[name] = allocate(self._launcher, slot, len(block.rows if role is ROW else block.sequences))
         for node, kernels in self._passes:
             if not block.rows and not (block.sequences and kernels.takes_empty_sequences):
                 continue

@@ -32,7 +32,8 @@ from opcli.kernels.compiler.vector import I32, I64, call
 from opcli.kernels.native import ENTRY, MISMATCH
 from opcli.kernels.signature import ArrayType, Kernel, Translator, TupleType, takes_range
 
-OBJECT, I8 = cgutils.voidptr_t, ir.IntType(8)
+OBJECT = cgutils.voidptr_t
+I8 = ir.IntType(8)
 
 
 def _inlined(function: Kernel) -> Any:

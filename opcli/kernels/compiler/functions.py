@@ -95,7 +95,8 @@ def _atanh_series(s: Lanes, terms: int) -> Lanes:
 
 def _exp(x: Lanes) -> Lanes:
     """exp(x) for x ≤ 0 or NaN. Results below the smallest normal number are 0."""
-    builder, info = x.builder, x.info
+    builder = x.builder
+    info = x.info
     # Adding this rounds to a whole number n, and leaves the biased exponent of 2^n in the low bits.
     shifter = 1.5 * 2.0**info.nmant + (info.maxexp - 1)
     shifted = x.fma(1 / math.log(2), shifter)
@@ -106,7 +107,8 @@ def _exp(x: Lanes) -> Lanes:
 
 
 def _log(x: Lanes) -> Lanes:
-    builder, info = x.builder, x.info
+    builder = x.builder
+    info = x.info
     subnormal = x.test("<", float(info.tiny))
     normal = x.choose(subnormal, x * 2.0**info.nmant, x)
     # x = m·2^n with m in [√½, √2)

@@ -22,7 +22,8 @@ from opcli.kernels.compiler.numba_cuda_internals import compiling_for
 from opcli.kernels.compiler.vector import I32, I64
 from opcli.kernels.signature import Kernel, Translator
 
-WARP, MOST_THREADS = 32, 1024
+WARP = 32
+MOST_THREADS = 1024
 SHARED = 3  # the address space
 
 

@@ -146,7 +146,8 @@ def _prefetcher(whole_vector: bool) -> Any:
     return intrinsic(prefetch)
 
 
-prefetch, prefetch_vector = _prefetcher(False), _prefetcher(True)
+prefetch = _prefetcher(False)
+prefetch_vector = _prefetcher(True)
 
 
 @intrinsic
@@ -168,7 +169,8 @@ def copy_strided(typing: Any, to: Any, to_step: Any, source: Any, source_step: A
                 cgutils.raw_memcpy(builder, *(builder.inttoptr(end, cgutils.voidptr_t) for end in ends), run, 1)
             builder.branch(done)
 
-        done, other = builder.append_basic_block(), builder.append_basic_block()
+        done = builder.append_basic_block()
+        other = builder.append_basic_block()
         switch = builder.switch(args[4], other)
         for known in (1, 2, 4, 8, 16, 32):  # each becomes one move, where any other size is a call
             switch.add_case(I64(known), block := builder.append_basic_block())

@@ -16,7 +16,8 @@ from opcli.kernels.signature import Kernel
 Launch: TypeAlias = Callable[[int, int, int, int, Sequence[Any]], None]
 """Takes (blocks, the threads of a team, the teams of a block, the stream, the parameters)."""
 OUT_OF_MEMORY = 2
-NON_BLOCKING, PORTABLE_AND_MAPPED = 1, 3
+NON_BLOCKING = 1
+PORTABLE_AND_MAPPED = 3
 MOST_PARAMETERS = 128
 
 

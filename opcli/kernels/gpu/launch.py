@@ -116,7 +116,8 @@ class StreamLauncher(Launcher):
         return min(1 << max(steps - 1, 0).bit_length(), most, self.driver.most_threads)
 
     def lanes_for(self, *arrays: Any, peeled: bool = False) -> int:
-        lanes, misfit = 1, 0
+        lanes = 1
+        misfit = 0
         for array in arrays:
             if array is not None:
                 size = array.dtype.itemsize

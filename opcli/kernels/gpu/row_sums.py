@@ -86,7 +86,8 @@ def reserve(item: int, slots: Matrix, groups: Groups) -> None:
     base = atomic_add(groups.used, 0, 0, reached) if rank() == team() - 1 and reached else 0
     start = exchange(base, team() - 1) + reached - own
     if count:
-        groups.places[slot, START], groups.places[slot, FIRST_RUN] = start >> 32, start & LOW
+        groups.places[slot, START] = start >> 32
+        groups.places[slot, FIRST_RUN] = start & LOW
     if count > RUN:
         groups.places[slot, SPILL] = row = atomic_add(groups.used, 1, 0, 1)
         groups.busy[row] = slot
@@ -99,13 +100,12 @@ def sort_picks(pick: int, picks: Picks, groups: Groups) -> None:
     if slot >= 0:
         number = groups.ranks[pick]
         place = groups.places[slot, START] + number
-        groups.rows[place], groups.weights[place] = (
-            picks.sources[i] if present(picks.sources) else i,
-            picks.weights[i, j],
-        )
+        groups.rows[place] = picks.sources[i] if present(picks.sources) else i
+        groups.weights[place] = picks.weights[i, j]
         if number % RUN == 0:
             run = groups.places[slot, FIRST_RUN] + number // RUN
-            groups.runs[run, 0], groups.runs[run, 1] = slot, place
+            groups.runs[run, 0] = slot
+            groups.runs[run, 1] = place
 
 
 def add_run(run: int, x: Matrix, groups: Groups, table: Table) -> None:

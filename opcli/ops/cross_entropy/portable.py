@@ -6,7 +6,21 @@ import numpy as np
 
 from opcli.kernels import LANES
 from opcli.kernels.launch import Launcher
-from opcli.kernels.primitives import Matrix, any_of, cast, load, log, prefetch, rank, store, team, total, type_of, where
+from opcli.kernels.primitives import (
+    Matrix,
+    any_of,
+    cast,
+    load,
+    log,
+    prefetch,
+    present,
+    rank,
+    store,
+    team,
+    total,
+    type_of,
+    where,
+)
 from opcli.kernels.scalars import team_sum, tol, tol_vector
 from opcli.kernels.targets import Targets, counts
 from opcli.ops.cross_entropy import MOST_PROBABLE
@@ -44,22 +58,20 @@ def gradient(i: int, x: Matrix, targets: Targets, strict: bool, dy: Matrix, dx: 
     return False
 
 
-def soft(
-    i: int, x: Matrix, weights: Matrix, targets: Targets, strict: bool, dy: Matrix, out: Matrix, grad: bool
-) -> bool:
-    """`out` is the loss, or with `grad` the gradient for `dy`."""
+def soft(i: int, x: Matrix, weights: Matrix, targets: Targets, strict: bool, dy: Matrix, out: Matrix) -> bool:
+    """`out` is the loss, or with `dy` the gradient."""
     live = counts(targets, i)
     bad = False
     loss = cast(cast(0, x), np.float64)
     for c in range(rank() * LANES, x.shape[1], team() * LANES):
         p, weight = (load(x, i, c, 1), load(weights, i, c)) if live else (cast(1, x), cast(0, x))
         bad |= strict and any_of((p < 0) | (p > MOST_PROBABLE))
-        if grad:
+        if present(dy):
             pull = weight * (dy[i, 0] if live else 0)
             store(out, i, c, where(pull == 0, 0, -tol_vector(pull / p)))
         else:
             loss -= cast(weight * tol_vector(log(p)), np.float64)
-    if not grad:
+    if not present(dy):
         value = team_sum(total(loss))
         if rank() == 0:
             out[i, 0] = value
@@ -71,7 +83,7 @@ class Forward(Pass[Launcher]):
         x = block["X"]
         strict = not self.plan.compat
         if self.plan.attrs["soft_label"]:
-            args = x, block["Label"], block.targets, strict, block["Y"], block["Y"], False
+            args = x, block["Label"], block.targets, strict, None, block["Y"]
             return self.launcher.run_rows(soft, len(x), (x, block["Label"]), *args)
         self.launcher.run(forward, len(x), 128, x, block.targets, strict, block["Y"])
 
@@ -82,7 +94,7 @@ class Gradient(Pass[Launcher]):
         dx = block["X@GRAD"]
         strict = not self.plan.compat
         if self.plan.attrs["soft_label"]:
-            args = x, block["Label"], block.targets, strict, block["Y@GRAD"], dx, True
+            args = x, block["Label"], block.targets, strict, block["Y@GRAD"], dx
             return self.launcher.run_rows(soft, len(x), (x, block["Label"], dx), *args)
         self.launcher.run(
             gradient, len(x), 128 + dx.shape[1] * dx.itemsize, x, block.targets, strict, block["Y@GRAD"], dx

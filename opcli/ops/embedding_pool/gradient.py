@@ -26,7 +26,8 @@ def assign(item: int, rows: Rows, cut: Cut, roots: int, picks: Picks, dy: Matrix
     share = real(1) / divisor(real(length(cut, s)), roots, real(1))
     for r in range(begin + rank(), end, team()):
         slot = source(rows, r)
-        picks.slots[r, 0], picks.weights[r, 0] = slot, real(rows.weights[r, 0]) if present(rows.weights) else share
+        picks.slots[r, 0] = slot
+        picks.weights[r, 0] = real(rows.weights[r, 0]) if present(rows.weights) else share
         if present(picks.sources):
             picks.sources[r] = s
         bad |= slot == BAD

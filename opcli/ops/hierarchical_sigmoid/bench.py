@@ -41,7 +41,8 @@ def _steps(t: Tensors, attrs: Attrs, dtype: Any) -> tuple[Array, Array, Array]:
 def with_numpy(t: Tensors, attrs: Attrs) -> Peer | None:
     if not is_plain(t, attrs):
         return None
-    x, w = t["X"], t["W"]
+    x = t["X"]
+    w = t["W"]
     nodes, live, sign = _steps(t, attrs, x.dtype)
 
     def forward() -> Array:

@@ -57,7 +57,8 @@ def cases(rng: Rng) -> Iterator[Case]:
 def random(rng: Rng) -> Case:
     width = size(rng, 600)
     sparse = {"is_sparse": rng.random() < 0.3}
-    rows, classes = size(rng, 12_000 // width, 2), size(rng, 30_000 // width, 2)
+    rows = size(rng, 12_000 // width, 2)
+    classes = size(rng, 30_000 // width, 2)
     if rng.random() < 0.3:
         return Case("random", _custom(rng, rows, width, size(rng, 40), classes - 1), sparse)
     tensors = without(_batch(rng, rows, width, classes, size(rng, 4)), *(["Bias"] if rng.random() < 0.5 else []))

@@ -106,7 +106,8 @@ def combine(i: int, length: int, w: Matrix, slots: Matrix, dz: Matrix, dx: Matri
     while c + 4 * LANES <= width:
         s0 = s1 = s2 = s3 = cast(0, dz)
         for j in range(length):
-            node, weight = slots[i, j], dz[i, j]
+            node = slots[i, j]
+            weight = dz[i, j]
             s0 = fma(weight, load_whole(w, node, c), s0)
             s1 = fma(weight, load_whole(w, node, c + LANES), s1)
             s2 = fma(weight, load_whole(w, node, c + 2 * LANES), s2)

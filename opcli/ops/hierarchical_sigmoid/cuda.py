@@ -49,7 +49,8 @@ def scores(i: int, tree: Tree, paths: Paths, model: Model, z: Matrix) -> bool:
         for c in range(rank() * LANES, model.x.shape[1], team() * LANES):
             features = load(model.x, i, c)
             a, b = fma(load(model.w, max(first, 0), c), features, a), fma(load(model.w, max(second, 0), c), features, b)
-        one, other = team_sum(total(a)), team_sum(total(b))
+        one = team_sum(total(a))
+        other = team_sum(total(b))
         if rank() == 0:
             z[i, j] = one
             if j + 1 < depth:
@@ -73,7 +74,8 @@ def forward(i: int, tree: Tree, paths: Paths, model: Model, out: Matrix, pre_out
             z = biased(model, paths.slots[i, j], pre_out[i, j])
             both = softplus_and_loss(z, cast(paths.bits[i, j], out) == 1)
             softplus, term = lane(both[0], 0), lane(both[1], 0)
-        pre_out[i, j], loss = softplus, loss + term
+        pre_out[i, j] = softplus
+        loss += term
     loss = team_sum(loss)
     if rank() == 0:
         out[i, 0] = loss

@@ -54,10 +54,12 @@ def write_path(i: int, tree: Tree, paths: Paths) -> bool:
     bad = live and tree.classes > 0 and (path < 0 or path >= tree.classes)
     if bad or not live:
         for j in range(rank(), depth, team()):
-            paths.slots[i, j], paths.bits[i, j] = PADDING, 0
+            paths.slots[i, j] = PADDING
+            paths.bits[i, j] = 0
     elif present(tree.table):
         for j in range(rank(), depth, team()):
-            node, bit = tree.table[path, j] + 0, tree.code[path, j] + 0
+            node = tree.table[path, j] + 0
+            bit = tree.code[path, j] + 0
             wrong = node >= 0 and (
                 node >= tree.lookup.height or bit >> 1 != 0 or (j > 0 and tree.table[path, j - 1] < 0)
             )

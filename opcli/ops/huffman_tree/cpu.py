@@ -44,7 +44,8 @@ def write_paths(start: int, stop: int, first: int, edges: Array, depths: Array, 
             if j >= depths[first + i]:
                 table[i, j] = code[i, j] = -1
             else:
-                table[i, j], code[i, j] = edges[item] >> 1, edges[item] & 1
+                table[i, j] = edges[item] >> 1
+                code[i, j] = edges[item] & 1
                 item = classes + table[i, j]
 
 

@@ -89,7 +89,8 @@ class Sweeps(Pass[Launcher]):
         places = np.full(len(labels), -1)
         if len(rows) and (labels[rows].min() < 0 or labels[rows].max() >= self.plan["K"]):
             raise Fault(0)
-        places[rows], self.rows = np.arange(len(rows)), launcher.put(rows)
+        places[rows] = np.arange(len(rows))
+        self.rows = launcher.put(rows)
         self.x = gather(launcher, block["X"], self.plan.dtype, self.rows)
         self.state = launcher.empty((len(rows), 3), np.float64)
         return launcher.put(places)

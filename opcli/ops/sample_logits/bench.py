@@ -30,7 +30,8 @@ def drawn_beforehand(labels: Array, classes: int, attrs: Attrs, dtype: Any) -> t
 def with_numpy(t: Tensors, attrs: Attrs) -> Peer | None:
     if "CustomizedSamples" in t:
         return None
-    x, labels = t["Logits"], t["Labels"]
+    x = t["Logits"]
+    labels = t["Labels"]
     listed, log_q, label_log_q = drawn_beforehand(labels, x.shape[1], attrs, x.dtype)
 
     def forward() -> Array:
@@ -53,7 +54,8 @@ def with_numpy(t: Tensors, attrs: Attrs) -> Peer | None:
 def with_torch(torch: Any, t: dict[str, Any], attrs: Attrs) -> Peer | None:
     if "CustomizedSamples" in t:
         return None
-    x, labels = t["Logits"], t["Labels"]
+    x = t["Logits"]
+    labels = t["Labels"]
     ready = drawn_beforehand(labels.cpu().numpy(), x.shape[1], attrs, np.float64)
     listed, log_q, label_log_q = (on_device(torch, array, x) for array in ready)
 

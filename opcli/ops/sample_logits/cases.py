@@ -16,7 +16,8 @@ def _customized(rng: Rng) -> Tensors:
     own = _batch(rng, 4, 12, 2)
     samples = np.hstack([own["Labels"], rng.integers(0, 12, (4, 19))])
     q = rng.uniform(0.05, 1, (4, 21))
-    samples[0, 3:5], q[0, 3:5] = [11, own["Labels"][0, 1]], 0  # Q of 0, without and with a hit
+    samples[0, 3:5] = [11, own["Labels"][0, 1]]
+    q[0, 3:5] = 0  # Q of 0, without and with a hit
     return own | {"CustomizedSamples": samples, "CustomizedProbabilities": q}
 
 
@@ -32,7 +33,8 @@ def cases(rng: Rng) -> Iterator[Case]:
     many = changed(_batch(rng, 2, BEYOND_16_BITS, 1), "Labels", 1, BEYOND_16_BITS - 1)
     yield Case("many-classes", many, {"num_samples": 130, "seed": 9})
     odd = _batch(rng, 4, 6, 1)
-    odd["Logits"][:3, 0], odd["Labels"][:2, 0] = [np.inf, -np.inf, np.nan], [0, 3]
+    odd["Logits"][:3, 0] = [np.inf, -np.inf, np.nan]
+    odd["Labels"][:2, 0] = [0, 3]
     yield Case("nan-and-infinity", odd, {"num_samples": 6, "seed": 6})
     yield Case("customized", _customized(rng))
     yield Case("customized-keep-hits", _customized(rng), {"remove_accidental_hits": False})

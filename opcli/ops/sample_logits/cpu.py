@@ -1,5 +1,7 @@
 """sample-logits on the CPU: the drawn list in vectors, with its logits prefetched, and the gradient without atomics."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from opcli.kernels import LANES
@@ -16,10 +18,16 @@ from opcli.ops.sampling import hit_penalty
 AHEAD = 64  # entries that are prefetched at least
 
 
-def from_list(
-    start: int, stop: int, logits: Matrix, own: Drawn, listed: Drawn, ascending: Matrix, penalty: float, out: Results
-) -> int:
-    """`own` has each row's labels."""
+class Columns(NamedTuple):
+    own: Drawn
+    """Each row's labels."""
+    listed: Drawn
+    ascending: Matrix
+    """The listed classes in the order in which they lie in a row."""
+
+
+def from_list(start: int, stop: int, logits: Matrix, classes_of: Columns, penalty: float, out: Results) -> int:
+    own, listed, ascending = classes_of
     labels = own.classes
     true = own.classes.shape[1]
     columns = out.logits.shape[1]
@@ -71,7 +79,7 @@ class Forward(portable.Forward):
         plan = self.plan
         labels = block["Labels"]
         own = Drawn(labels, *expected_counts(self.launcher, self.law, labels, plan.dtype))
-        args = own, self.listed, np.sort(self.listed.classes), hit_penalty(plan)
+        args = Columns(own, self.listed, np.sort(self.listed.classes)), hit_penalty(plan)
         self.launcher.run(from_list, len(labels), 80 * plan["NT+S"], block["Logits"], *args, self.results(block))
 
 

@@ -83,7 +83,8 @@ def complete(i: int, model: Model, panel: Panel) -> bool:
             products = fma(load(panel.x, i, c), load(model.w, slot, c), products)
         value = team_sum(total(products))
         if rank() == 0:
-            panel.slots[i, t], panel.columns[i, t] = slot, t if slot >= 0 else -1
+            panel.slots[i, t] = slot
+            panel.columns[i, t] = t if slot >= 0 else -1
             if slot >= 0:
                 z[i, t] = tol(value + (model.bias[slot, 0] if present(model.bias) else real(0)) - panel.log_q[i, t], z)
     team_barrier()  # so that the whole team sees the labels' columns
@@ -127,8 +128,8 @@ def deliver(k: int, order: Matrix, slots: Matrix, sums: Matrix, dw: Matrix, dbia
         value = 0.0
         other = k
         while other < len(order) and slots[order[other]] == slot:
-            value = value + sums[order[other], c]
-            other = other + 1
+            value += sums[order[other], c]
+            other += 1
         if c < dw.shape[1]:
             dw[slot, c] += value
         else:

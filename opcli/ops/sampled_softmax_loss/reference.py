@@ -37,6 +37,7 @@ def gradient(t: Tensors, attrs: Attrs, compat: bool) -> Tensors:
     dbias = np.zeros((len(t["W"]), 1))
     back = softmax.gradient(inner | {"Loss@GRAD": t["Loss@GRAD"]}, COLUMNS, compat)["Logits@GRAD"]
     np.add.at(dz, (np.arange(len(dz))[:, None], place), back)
-    dw[used], dbias[used, 0] = dz.T @ t["X"], dz.sum(0)
+    dw[used] = dz.T @ t["X"]
+    dbias[used, 0] = dz.sum(0)
     table = row_sparse("W@GRAD", dw, used if len(dz) else used[:0]) if attrs["is_sparse"] else {"W@GRAD": dw}
     return {"X@GRAD": dz @ t["W"][used], **table} | ({"Bias@GRAD": dbias} if "Bias" in t else {})

@@ -42,7 +42,8 @@ def cases(rng: Rng) -> Iterator[Case]:
     yield Case("max-is-test", _batch(rng, [3, 2], 4), {"pooltype": "MAX", "is_test": True})
     odd = _batch(rng, [3, 3, 12], 5)
     odd["X"][[0, 1, 2, 5, 11, 14], [0, 1, 1, 2, 0, 0]] = np.nan
-    odd["X"][3:6, 3], odd["X"][7, 4] = -np.inf, np.inf
+    odd["X"][3:6, 3] = -np.inf
+    odd["X"][7, 4] = np.inf
     yield Case("max-nan-and-infinity", odd, {"pooltype": "MAX"})
     yield Case("sum-nan-and-infinity", odd, {"pooltype": "SUM"})
 

@@ -44,18 +44,20 @@ def take_census(s: int, rows: Rows, cut: Cut, carried: Matrix, census: Matrix) -
         row = source(rows, r)
         bad |= row == BAD or (present(rows.mask) and rows.mask[r, 0] >> 1 != 0)
         if row >= 0:
-            count = count + 1
+            count += 1
             first = min(first, cut.first + r)
             last = cut.first + r
     count = team_sum(count)
     first = -team_max(-first)
     last = team_max(last)
     if s == 0 and present(carried) and carried[0, COUNT]:
-        count = count + carried[0, COUNT]
+        count += carried[0, COUNT]
         first = carried[0, FIRST]
         last = max(last, carried[0, LAST] + 0)
     if rank() == 0:
-        census[s, COUNT], census[s, FIRST], census[s, LAST] = count, first if count else -1, last
+        census[s, COUNT] = count
+        census[s, FIRST] = first if count else -1
+        census[s, LAST] = last
     return bad
 
 
@@ -139,7 +141,8 @@ def merge_maxima(
             if present(out.chosen):
                 out.chosen[s, c] = row if row >= 0 else end_row(cut, s, False)
             if present(after.values) and s == len(out.values) - 1:
-                after.values[0, c], after.chosen[0, c] = best, row
+                after.values[0, c] = best
+                after.chosen[0, c] = row
 
 
 def route(s: int, rows: Rows, cut: Cut, index: Matrix, last: bool, dy: Matrix, dx: Matrix) -> bool:

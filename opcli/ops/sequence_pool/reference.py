@@ -32,7 +32,8 @@ def forward(t: Tensors, attrs: Attrs, compat: bool) -> Tensors:
             continue
         if pooltype in ("MAX", "FIRST", "LAST"):
             chosen = _chosen(x[begin:end], pooltype, compat)
-            out[s], index[s] = np.take_along_axis(x[begin:end], chosen[None], 0)[0], begin + chosen
+            out[s] = np.take_along_axis(x[begin:end], chosen[None], 0)[0]
+            index[s] = begin + chosen
         else:
             out[s] = x[begin:end].sum(0) * _weight(end - begin, pooltype)
     return {"Out": out} | ({"MaxIndex": index} if pooltype == "MAX" and not attrs.get("is_test") else {})

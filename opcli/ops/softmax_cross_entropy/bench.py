@@ -55,7 +55,8 @@ def torch_loss(torch: Any, x: Any, labels: Any) -> Any:
 
 
 def with_torch(torch: Any, t: dict[str, Any], attrs: Attrs) -> Peer | None:
-    x, labels = t["Logits"], t["Label"]
+    x = t["Logits"]
+    labels = t["Label"]
     if is_plain(t, attrs):
         return Peer(lambda: torch_loss(torch, x, labels))
     if (

@@ -25,10 +25,13 @@ def cases(rng: Rng) -> Iterator[Case]:
     first = np.zeros((3, 1), np.int64)
     yield Case("confident-and-tied", {"Logits": np.array([[25.0, 0, 1], [3, 3, 3], [1, 4, 4]]), "Label": first})
     masked = _batch(rng, 3, 70) | {"Label": first + 69}
-    masked["Logits"][0, :60], masked["Logits"][1, :69], masked["Logits"][2, 5:40] = -np.inf, -1e20, -1e20
+    masked["Logits"][0, :60] = -np.inf
+    masked["Logits"][1, :69] = -1e20
+    masked["Logits"][2, 5:40] = -1e20
     yield Case("masked", masked)
     odd = _batch(rng, 3, 5) | {"Label": first}
-    odd["Logits"][0, 3], odd["Logits"][1, 0] = np.nan, -np.inf
+    odd["Logits"][0, 3] = np.nan
+    odd["Logits"][1, 0] = -np.inf
     yield Case("nan-and-impossible-label", odd)
     yield Case("no-rows", _batch(rng, 0, 4), smooth=False)
     yield Case(
@@ -36,7 +39,8 @@ def cases(rng: Rng) -> Iterator[Case]:
     )
     for name, rows, classes in (("soft", 12, 5), ("soft-wide", 3, 300)):
         soft = _batch(rng, rows, classes) | {"Label": rng.dirichlet(np.ones(classes), rows)}
-        soft["Label"][0, 1], soft["Logits"][0, 1] = 0, -np.inf
+        soft["Label"][0, 1] = 0
+        soft["Logits"][0, 1] = -np.inf
         yield Case(name, soft, {"soft_label": True}, extension=True)
 
 

@@ -1,12 +1,13 @@
-"""The process's thread pool. Kernels and inflation release the GIL, so plain threads scale."""
+"""Threads for calls that release the GIL: reads, inflation and matrix products. Kernels have `kernels/crew.py`."""
 
 import contextlib
 import math
 import os
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from queue import SimpleQueue
 from typing import Any, TypeVar
@@ -87,10 +88,15 @@ def _quota() -> float:
     return math.inf
 
 
-def usable_cores() -> int:
-    """The cores that this process may use: its affinity, capped by a container's CPU quota."""
+@lru_cache(1)
+def _cores_at(second: float) -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return int(min(cores, _quota(), MAX_THREADS))
+
+
+def usable_cores() -> int:
+    """The cores that this process may use: its affinity, capped by a container's quota. It asks once a second."""
+    return _cores_at(time.monotonic() // 1)
 
 
 def share(tasks: Iterable[T], worker: Callable[[Iterator[T]], None], threads: int) -> None:

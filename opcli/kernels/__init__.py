@@ -10,6 +10,8 @@ named tuples of these. Only `compiler` imports Numba, and only when the cache la
 A kernel cannot use `:=`, which Numba fails to type.
 """
 
+from typing import NamedTuple
+
 HUGE = 1e20  # stands in for an infinity, as in Paddle's TolerableValue
 LANES = 16
 """The numbers in a vector. In a GPU kernel the name stands for the `lanes` of the launch."""
@@ -23,3 +25,12 @@ class Fault(Exception):
     def __init__(self, item: int) -> None:
         super().__init__(f"a kernel refused item {item}")
         self.item = item
+
+
+class Sample(NamedTuple):
+    """All that a list of negatives follows from."""
+
+    classes: int
+    size: int
+    seed: int
+    uniq: bool

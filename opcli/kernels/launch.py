@@ -1,21 +1,19 @@
 """What an operator's pass is given to run its kernels with, and the CPU's kind of it."""
 
-from collections.abc import Iterator, Sequence
-from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from opcli.host import Array, Shape, buffers, threads
-from opcli.kernels import LANES, Fault, native
+from opcli.kernels import LANES, Fault, crew, native
 from opcli.kernels.signature import Kernel
 
 if TYPE_CHECKING:
     from opcli.kernels.tables import RowSums
 
-LEAST_SHARED = 4 << 20  # bytes; below this, waking a thread costs more than it saves
-LEAST_TASK = 1 << 20  # bytes
-MOST_TASK = 64 << 20  # bytes; Ctrl-C waits for a task
+# In bytes that a kernel moves, or would move in the time that it takes:
+GRAIN = 64 << 10  # the smallest range
+LEAST_SHARE = 128 << 10  # what makes it worth while for one more thread, if that is awake
+LEAST_WAKING = 2 << 20  # what makes it worth while to wake threads
+MOST_SHARE = 256 << 20  # what a thread does before the caller looks for Ctrl-C
 
 
 class Launcher:
@@ -38,7 +36,7 @@ class Launcher:
     ) -> None:
         """Run `kernel` on each item, which moves about `item_bytes`. A bad item raises `Fault`, here or in `wait`.
 
-        `team` and `lanes` are for a GPU: the threads that share an item, and the numbers in a vector. Threads
+        `lanes` is the numbers in a vector. `team` is for a GPU: the threads that share an item. Threads
         that work `apart` neither exchange values nor wait for each other, so their team may have any size.
         """
         raise NotImplementedError
@@ -107,17 +105,8 @@ class Threads(Launcher):
     def vectors(self, count: int) -> int:
         return -(-count // LANES)
 
-    def cuts(self, items: int, item_bytes: float) -> list[int]:
-        """Ranges of `items`. They shrink, so that the threads end together."""
-        if items * item_bytes < LEAST_SHARED:
-            return [0, items]
-        least, most = (max(int(size / max(item_bytes, 1)), 1) for size in (LEAST_TASK, MOST_TASK))
-        count = self.count
-        least = min(max(least, items // (64 * count)), most)
-        cuts = [0]
-        while (left := items - cuts[-1]) >= 2 * least:
-            cuts.append(cuts[-1] + min(max(left // (2 * count), least), most))
-        return [*cuts, items]
+    def lanes_for(self, *arrays: Any, peeled: bool = False) -> int:
+        return LANES
 
     def run(
         self,
@@ -126,33 +115,30 @@ class Threads(Launcher):
         item_bytes: float,
         *args: Any,
         team: int = 1,
-        lanes: int = 1,
+        lanes: int = LANES,
         apart: bool = False,
-        scratch: Sequence[tuple[Shape, Any]] = (),
     ) -> None:
-        """For each (shape, type) of `scratch` the kernel gets one more argument: an array of the thread's own."""
-        if items * item_bytes >= LEAST_SHARED:
-            return self.run_between(kernel, self.cuts(items, item_bytes), *args, scratch=scratch)
-        for shape, dtype in scratch:
-            args += (np.empty(shape, dtype),)
-        if (fault := native.call(kernel, False, 0, items, args)) >= 0:
-            raise Fault(fault)
+        if items * item_bytes < 2 * LEAST_SHARE:
+            fault = native.call(kernel, 0, items, args, lanes)
+        else:
+            fault = self._run_long(kernel, items, item_bytes, args, lanes)
+        if fault != native.DONE:
+            raise MemoryError("cannot allocate a kernel's scratch") if fault == native.NO_MEMORY else Fault(fault)
 
-    def run_between(
-        self, kernel: Kernel, cuts: Sequence[int], *args: Any, scratch: Sequence[tuple[Shape, Any]] = ()
-    ) -> None:
-        """Run `kernel` between each two cuts."""
-        faults: list[int] = []
-
-        def worker(ranges: Iterator[tuple[int, int]]) -> None:
-            mine = (*args, *(buffers.aligned(shape, dtype) for shape, dtype in scratch))
-            for start, stop in ranges:
-                if (fault := native.call(kernel, True, start, stop, mine)) >= 0:
-                    faults.append(fault)
-
-        threads.share(pairwise(cuts), worker, self.count)
-        if faults:
-            raise Fault(min(faults))
+    def _run_long(self, kernel: Kernel, items: int, item_bytes: float, args: tuple[Any, ...], lanes: int) -> int:
+        size = items * item_bytes
+        count = min(self.count, items, int(size // LEAST_SHARE))
+        sharing = crew.Sharing(count, int(GRAIN / item_bytes) or 1, size >= LEAST_WAKING)
+        step = count * (int(MOST_SHARE / item_bytes) or 1)
+        for start in range(0, items, step):
+            stop = min(start + step, items)
+            if count > 1:
+                fault = crew.share(kernel, start, stop, args, lanes, sharing)
+            else:
+                fault = native.call(kernel, start, stop, args, lanes, release_gil=True)
+            if fault != native.DONE:
+                break
+        return fault
 
     def matmul(
         self, a: Array, b: Array, out: Array, *, flip_a: bool = False, flip_b: bool = False, add: bool = False

@@ -1,10 +1,11 @@
 """Loads a CPU kernel's object code with llvmlite alone, as a built-in function.
 
-That function is `entry(release_gil, start, stop, *args)`. It checks the types of its arguments itself, and returns
-MISMATCH if it was compiled for others. So a call costs a fraction of a microsecond, and none can misread an array.
+That function is `entry(parcel, release_gil, start, stop, args)`. It checks the types of its arguments itself, and
+returns MISMATCH if it was compiled for others. So a call costs under a microsecond, and none can misread an array.
 """
 
 import ctypes
+import os
 from collections.abc import Callable
 from functools import cache
 from typing import Any, TypeAlias
@@ -12,12 +13,14 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from opcli.host.clock import phase
+from opcli.kernels import LANES
 from opcli.kernels.cache import building, cached
 from opcli.kernels.signature import Kernel, describe
 
 Entry: TypeAlias = Callable[..., int]
 ENTRY = "opcli_entry"
-MISMATCH = -2
+DONE, MISMATCH, NO_MEMORY = -1, -2, -3  # what an entry returns in place of a bad item
+PARCEL_BYTES = 2048
 METH_FASTCALL = 0x80
 
 
@@ -25,8 +28,8 @@ class _MethodDef(ctypes.Structure):
     _fields_ = (("name", ctypes.c_char_p), ("code", ctypes.c_void_p), ("flags", ctypes.c_int), ("doc", ctypes.c_char_p))
 
 
-_entries: dict[Kernel, list[Entry]] = {}
-_loaded: dict[tuple[Kernel, Any], tuple[Any, _MethodDef]] = {}  # what the entries point into
+_entries: dict[tuple[Kernel, int], list[Entry]] = {}
+_loaded: dict[tuple[Kernel, int, Any], tuple[Any, _MethodDef]] = {}  # what the entries point into
 
 
 @cache
@@ -40,32 +43,49 @@ def _linker() -> tuple[Any, Any, tuple[str, ...]]:
     return binding, binding.create_lljit_compiler(), (__version__, np.__version__.partition(".")[0], *host)
 
 
-def _load(kernel: Kernel, types: tuple[Any, ...]) -> None:
+def has_feature(name: str) -> bool:
+    """Whether kernels are compiled for a processor that has this feature, by LLVM's name for it."""
+    return f"+{name}" in os.environ.get("NUMBA_CPU_FEATURES", _linker()[2][-1]).split(",")
+
+
+def _load(kernel: Kernel, lanes: int, types: tuple[Any, ...]) -> None:
     def build() -> bytes:
         from opcli.kernels.compiler.cpu import object_code
 
-        return object_code(kernel, types)
+        return object_code(kernel, types, lanes)
 
     binding, jit, host = _linker()
-    builder = binding.JITLibraryBuilder().add_object_img(cached(kernel, (types, host), build))
+    builder = binding.JITLibraryBuilder().add_object_img(cached(kernel, (types, lanes, host), build))
     library = builder.add_current_process().export_symbol(ENTRY).link(jit, f"kernel{len(_loaded)}")
     method = _MethodDef(kernel.__name__.encode(), library[ENTRY], METH_FASTCALL, None)
-    _loaded[kernel, types] = library, method
+    _loaded[kernel, lanes, types] = library, method
     prototype = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
     entry = prototype(("PyCFunction_NewEx", ctypes.pythonapi))(ctypes.addressof(method), np.ndarray, None)
-    _entries[kernel] = [entry, *_entries.get(kernel, ())]
+    _entries[kernel, lanes] = [entry, *_entries.get((kernel, lanes), ())]
 
 
-def call(kernel: Kernel, release_gil: bool, start: int, stop: int, args: tuple[Any, ...]) -> int:
-    """Run `kernel` over a range, compiling or loading it first if need be. Returns the first bad item, or -1."""
-    for entry in _entries.get(kernel, ()):
-        if (result := entry(release_gil, start, stop, *args)) != MISMATCH:
+def call(
+    kernel: Kernel,
+    start: int,
+    stop: int,
+    args: tuple[Any, ...],
+    lanes: int = LANES,
+    *,
+    release_gil: bool = False,
+    parcel: int = 0,
+) -> int:
+    """Run `kernel` over a range, compiling or loading it first if need be. Returns the first bad item, or DONE.
+
+    With the address of a `parcel`, the kernel and its arguments are only packed there, for other threads to run.
+    """
+    for entry in _entries.get((kernel, lanes), ()):
+        if (result := entry(parcel, release_gil, start, stop, args)) != MISMATCH:
             return result
     types = tuple(map(describe, args))
     with phase("compile"), building:
-        if (kernel, types) not in _loaded:
-            _load(kernel, types)
-    for entry in _entries[kernel]:
-        if (result := entry(release_gil, start, stop, *args)) != MISMATCH:
+        if (kernel, lanes, types) not in _loaded:
+            _load(kernel, lanes, types)
+    for entry in _entries[kernel, lanes]:
+        if (result := entry(parcel, release_gil, start, stop, args)) != MISMATCH:
             return result
     raise TypeError(f"{kernel.__name__} takes only plain arrays that are contiguous, aligned and in native byte order")

@@ -1,7 +1,8 @@
 """The operations that kernels may use besides arithmetic. These are declarations: each device supplies the bodies.
 
 Reading an array, as `x[i, j]` or with a load, widens float16 and bfloat16 to float32. Nothing checks bounds, and
-a negative index does not wrap around. A scalar beside a vector takes the vector's type.
+a negative index does not wrap around. `x[i]` counts through all the entries, row by row. A scalar beside a vector takes
+the vector's type.
 """
 
 from typing import Any, TypeAlias
@@ -19,6 +20,10 @@ def type_of(array: Matrix) -> Any:
     """The type in which the array's entries are computed. `type_of(x)(0)` keeps float64 out of a float32 kernel."""
 
 
+def as_row(array: Matrix) -> Any:
+    """All the entries of an array as one row."""
+
+
 # Vectors. `for column in range(0, width, LANES)` with `load` and `store` serves every width. A GPU launch chooses
 # lanes that divide the width.
 
@@ -29,6 +34,10 @@ def load(array: Matrix, row: int, column: int, fill: Any = 0) -> Vector:
 
 def load_whole(array: Matrix, row: int, column: int) -> Vector:
     """As `load`, for a vector that is known to lie inside the array."""
+
+
+def load_at(array: Matrix, row: int, columns: Matrix, first: int) -> Vector:
+    """The entries of a row in the columns `columns[first:first + LANES]`. CPU only."""
 
 
 def store(array: Matrix, row: int, column: int, value: Any) -> None:
@@ -44,6 +53,21 @@ def store_over(array: Matrix, row: int, column: int, value: Any, stop: int) -> N
 
     Stopping at the end of a row takes a masked store, which costs tens of cycles on many processors.
     """
+
+
+def store_first(array: Matrix, row: int, column: int, value: Any, count: int) -> None:
+    """As `store_whole`, for the first `count` lanes at most. They may pass the end of the row. CPU only."""
+
+
+def load_strip(array: Matrix, row: int, column: int) -> Vector:
+    """As `load`, in a CPU launch with the lanes of `strip_lanes`, and with no test of where the row ends.
+
+    A half of the vector that would pass that end moves back, so it repeats some columns.
+    """
+
+
+def store_strip(array: Matrix, row: int, column: int, value: Any, stop: int) -> None:
+    """As `store_over`, to the places that `load_strip` reads."""
 
 
 def stream(array: Matrix, row: int, column: int, value: Any) -> None:
@@ -86,6 +110,30 @@ def any_of(mask: Vector) -> Any:
     """Whether a lane is true."""
 
 
+def count_of(mask: Vector) -> Any:
+    """The number of true lanes. CPU only."""
+
+
+def first_of(mask: Vector) -> Any:
+    """The first true lane, or 64. CPU only."""
+
+
+def last_of(mask: Vector) -> Any:
+    """The last true lane, or −1. CPU only."""
+
+
+def sum_of_parts(vector: Vector) -> Vector:
+    """A strip, folded into one vector of the usual length. CPU only."""
+
+
+def rotated(vector: Vector, position: int) -> Vector:
+    """The lanes from `position` on, and then the first ones. CPU only."""
+
+
+def hidden(value: int) -> Any:
+    """`value`, where the compiler cannot see it. A loop whose counter passes through here is not unrolled."""
+
+
 def total(vector: Vector) -> Any:
     """The sum of the lanes."""
 
@@ -100,6 +148,10 @@ def largest(vector: Vector) -> Any:
 
 def exp_nonpositive(x: Vector) -> Vector:
     """exp(x) for x ≤ 0 or NaN. Results below the smallest normal number may be 0."""
+
+
+def exp_moderate(x: Vector) -> Vector:
+    """As `exp_nonpositive`, for x ≤ 80. CPU only."""
 
 
 def log(x: Vector) -> Vector:
@@ -150,4 +202,35 @@ def popcount(bits: int) -> Any:
 
 
 def atomic_add(array: Matrix, row: int, column: int, value: Any) -> Any:
-    """Add to an entry that other threads add to, and return what it held. GPU only."""
+    """Add to an entry that other threads add to, and return what it held. On the CPU it is an int64."""
+
+
+# What the CPU's threads share a kernel with: see `crew.py`. Atomic steps are sequentially consistent.
+
+
+def atomic_read(array: Matrix, row: int, column: int) -> Any:
+    """An int64 that other threads change."""
+
+
+def compare_and_swap(array: Matrix, row: int, column: int, old: int, new: int) -> Any:
+    """Write `new` if the entry holds `old`, and return whether it did."""
+
+
+def nanoseconds() -> Any:
+    """The time on a clock that never goes back."""
+
+
+def yield_core() -> None:
+    """Let any other thread run that waits for this core."""
+
+
+def acquire(lock: int) -> None:
+    """Sleep until the lock at this address is free, and take it."""
+
+
+def release(lock: int) -> None:
+    """Free a lock, whichever thread took it."""
+
+
+def run_parcel(parcel: Matrix, start: int, stop: int) -> Any:
+    """Run a range of the kernel that `native.call` has packed, and return what that call would."""

@@ -6,7 +6,7 @@ import numpy as np
 
 from opcli.host import Array, buffers
 from opcli.kernels import LANES
-from opcli.kernels.launch import LEAST_SHARED, Threads
+from opcli.kernels.launch import Threads
 from opcli.kernels.primitives import Matrix, cast, fma, load, load_whole, prefetch_vector, present, store, store_whole
 from opcli.kernels.tables import Picks
 
@@ -14,6 +14,7 @@ RUN = 64  # additions in the table's own type before they are folded into float6
 SAMPLE = 4096  # entries from which the owners' shares are estimated
 AHEAD = 6  # rows
 PREFETCHED = 256  # entries at the start of a row; the hardware follows on from there
+LEAST_OWNED = 4 << 20  # bytes that make it worth while to find one more owner a share
 STEP = 1 << 28  # products between two looks at Ctrl-C
 
 
@@ -86,9 +87,12 @@ class OwnedRowSums:
         self.cpu = cpu
         self.table = Table(buffers.zeros((rows, width), dtype), spill, buffers.zeros((rows, 2), "f8"))
 
+    def _bytes(self, slots: Array, rows: Array) -> int:
+        return len(rows) * slots.shape[1] * (self.table.sums[:1].nbytes + 256)
+
     def _bounds(self, slots: Array, rows: Array) -> Array:
         """Ranges of slots with about equal work. A slot that is seldom met costs a cache miss besides."""
-        owners = len(rows) * slots.shape[1] * (self.table.sums[:1].nbytes + 256) // LEAST_SHARED
+        owners = self._bytes(slots, rows) // LEAST_OWNED
         inner: Array = np.empty(0, np.int64)
         if owners > 1 and (owners := min(owners, self.cpu.count)) > 1:
             sample = slots[rows[:: max(len(rows) * slots.shape[1] // SAMPLE, 1)]]
@@ -114,7 +118,9 @@ class OwnedRowSums:
             owners[:, 0] = bounds[:-1]
             owners[:, 1] = bounds[1:]
             owners[:, 2:] = np.searchsorted(part, owners[:, :2] << 32) if by_slot else (0, len(order))
-            self.cpu.run_between(add_owned, range(len(bounds)), owners, order, picks, self.table)
+            self.cpu.run(
+                add_owned, len(owners), self._bytes(slots, order) / len(owners), owners, order, picks, self.table
+            )
 
     def finish(self) -> tuple[Array, Array]:
         sums, spill, tally = self.table

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opcli.host import Array, memory
-from opcli.kernels import LANES
+from opcli.host import Array, DType, memory
+from opcli.kernels import LANES, Sample
 from opcli.kernels.launch import HOST, Launcher
 from opcli.kernels.primitives import Matrix, Vector, cast, expm1_nonpositive, load, log, log1p, log1p_unit, store, where
 from opcli.kernels.targets import Targets
@@ -78,8 +78,9 @@ def twist(start: int, stop: int, generator: Generator, count: int, log_range: fl
 
 
 @lru_cache(2)  # a gradient follows its forward pass
-def draw(count: int, samples: int, seed: int, uniq: bool) -> tuple[Array, Law]:
-    """`samples` of `count` classes, as Paddle draws them."""
+def draw(sample: Sample) -> tuple[Array, Law]:
+    """The list, as Paddle draws it."""
+    count, samples, seed, uniq = sample
     memory.require(8 * samples + (count // 8 if uniq else 0), f"a list of {samples:,} samples")
     state = np.zeros(WORDS + 2, np.int64)
     log_range = float(np.float32(math.log(count + 1)))
@@ -91,11 +92,16 @@ def draw(count: int, samples: int, seed: int, uniq: bool) -> tuple[Array, Law]:
     return classes, Law(samples, int(state[WORDS + 1]), log_range)
 
 
-def count_expected(i: int, classes: Matrix, law: Law, q: Matrix, log_q: Matrix) -> None:
-    """Over the vectors of one row. A negative class, which stands for none, counts as class 0."""
-    numbers = cast(load(classes, 0, i * LANES), np.float64)
+def expected_count(classes: Vector, law: Law) -> Vector:
+    """Q, in float64. A negative class, which stands for none, counts as class 0."""
+    numbers = cast(classes, np.float64)
     p = log1p_unit(1 / (where(numbers < 0, 0, numbers) + 1)) / law.log_range
-    expected = p * law.samples if law.tries == law.samples else -expm1_nonpositive(log1p(-p) * law.tries)
+    return p * law.samples if law.tries == law.samples else -expm1_nonpositive(log1p(-p) * law.tries)
+
+
+def count_expected(i: int, classes: Matrix, law: Law, q: Matrix, log_q: Matrix) -> None:
+    """Over the vectors of one row."""
+    expected = expected_count(load(classes, 0, i * LANES), law)
     store(q, 0, i * LANES, expected)
     store(log_q, 0, i * LANES, log(expected))
 
@@ -108,7 +114,10 @@ def expected_counts(launcher: Launcher, law: Law, classes: Any, dtype: Any) -> t
     return q.reshape(classes.shape), log_q.reshape(classes.shape)
 
 
-def as_columns(listed: Array, law: Law, true: int, columns: int, dtype: Any) -> Drawn:
+@lru_cache(2)
+def as_columns(sample: Sample, true: int, columns: int, dtype: DType) -> Drawn:
+    """The arrays are shared, and must not be changed."""
+    listed, law = draw(sample)
     classes = np.full((1, columns), -1)
     classes[0, true : true + len(listed)] = listed
     return Drawn(classes, *expected_counts(HOST, law, classes, dtype))

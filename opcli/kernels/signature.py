@@ -2,9 +2,13 @@
 
 import dis
 from collections.abc import Callable, Mapping
+from functools import lru_cache
 from types import FunctionType
 from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
+
+from opcli.host import Array
 from opcli.kernels import primitives
 
 Kernel: TypeAlias = Callable[..., Any]
@@ -18,6 +22,22 @@ class ArrayType(NamedTuple):
 class TupleType(NamedTuple):
     kind: type
     fields: tuple[Any, ...]
+
+
+class Scratch(NamedTuple):
+    """An argument that reaches a CPU kernel as a matrix of its own, which holds anything.
+
+    It begins a cache line, and has room for a vector after its end.
+    """
+
+    like: Array
+    rows: int
+    columns: int
+
+
+@lru_cache(256)
+def scratch(rows: int, columns: int, dtype: Any) -> Scratch:
+    return Scratch(np.empty((0, 0), dtype), rows, columns)
 
 
 def describe(value: Any) -> Any:

@@ -44,6 +44,24 @@ def merge(top: Any, rest: Any, other_top: Any, other_rest: Any, one: Any) -> tup
     return top, rest + (other_rest + one) * (one if top == other_top else math.exp(other_top - top))
 
 
+def _higher(a: Vector, b: Vector) -> Vector:
+    return where(a > b, a, b)
+
+
+def _largest_between(x: Matrix, i: int, begin: int, end: int) -> Any:
+    """NaN is passed over. Four maxima run side by side, as each step must wait for the one before it."""
+    a = b = c = d = cast(-math.inf, x)
+    at = begin
+    while at + 4 * LANES <= end:
+        a, b = _higher(load_whole(x, i, at), a), _higher(load_whole(x, i, at + LANES), b)
+        c, d = _higher(load_whole(x, i, at + 2 * LANES), c), _higher(load_whole(x, i, at + 3 * LANES), d)
+        at += 4 * LANES
+    while at < end:
+        a = _higher(load(x, i, at, -math.inf), a)
+        at += LANES
+    return largest(_higher(_higher(a, b), _higher(c, d)))
+
+
 def _summary_in_parts(x: Matrix, i: int) -> tuple[float, float]:
     width = x.shape[1]
     top = -math.inf
@@ -51,11 +69,7 @@ def _summary_in_parts(x: Matrix, i: int) -> tuple[float, float]:
     ties = 0.0
     for begin in range(0, width, PART):
         end = min(begin + PART, width)
-        highest = cast(top, x)
-        for c in range(begin, end, LANES):
-            value = load(x, i, c, -math.inf)
-            highest = where(value > highest, value, highest)
-        peak = largest(highest)
+        peak = max(_largest_between(x, i, begin, end), type_of(x)(top))
         if peak > top:
             others = (others + ties) * math.exp(top - peak) if begin else 0.0
             ties = 0.0
@@ -64,8 +78,8 @@ def _summary_in_parts(x: Matrix, i: int) -> tuple[float, float]:
         for c in range(begin, end, LANES):
             prefetch_vector(x, i, c + PART)
             value = load(x, i, c, -math.inf)
-            sums += where(value == peak, 0, exp_nonpositive(value - peak))
-            counts += where(value == peak, cast(1, x), 0)
+            sums = where(value == peak, sums, sums + exp_nonpositive(value - peak))
+            counts = where(value == peak, counts + 1, counts)
         others += total(sums)
         ties += total(counts)
     return top, others + (ties - 1)
@@ -75,10 +89,6 @@ def _aligned_columns(x: Matrix, i: int) -> tuple[int, int]:
     """The columns that a GPU's aligned vectors cover. Rows of an odd width begin anywhere."""
     begin = min(until_aligned(x, i, 0) & (LANES - 1), x.shape[1])
     return begin, x.shape[1] - ((x.shape[1] - begin) & (LANES - 1))
-
-
-def _higher(a: Vector, b: Vector) -> Vector:
-    return where(a > b, a, b)
 
 
 def _summary_by_team(x: Matrix, i: int) -> tuple[Any, Any]:

@@ -2,19 +2,15 @@
 
 import zlib
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from opcli.errors import InputError, Option
 from opcli.host import Array
-from opcli.kernels import HUGE
+from opcli.kernels import HUGE, Sample
 from opcli.ops.attributes import Attribute
 from opcli.ops.job import Job
 from opcli.ops.losses import LABEL
 from opcli.ops.plan import Plan, Size, Specs
 from opcli.ops.tensors import Aliases
-
-if TYPE_CHECKING:
-    from opcli.kernels.sampler import Law
 
 
 def derive_seed(labels: Array) -> int:
@@ -52,7 +48,11 @@ def hit_penalty(plan: Plan) -> float:
     return HUGE if plan.attrs["remove_accidental_hits"] else 0.0
 
 
-def drawn(job: Job) -> "tuple[Array, Law]":
+def sample_of(job: Job) -> Sample:
+    return Sample(job.plan["K"], job.attrs["num_samples"], job.attrs["seed"], job.attrs["uniq"])
+
+
+def drawn(job: Job) -> Array:
     from opcli.kernels import sampler
 
-    return sampler.draw(job.plan["K"], job.attrs["num_samples"], job.attrs["seed"], job.attrs["uniq"])
+    return sampler.draw(sample_of(job))[0]

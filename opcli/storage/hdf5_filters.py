@@ -71,7 +71,8 @@ def _unshuffle(data: Any, itemsize: int) -> Array:
     out = np.empty_like(data)
     count = len(data) // itemsize
     whole = count * itemsize
-    native.call(interleave, True, 0, count, (data[:whole].reshape(itemsize, count), out[:whole].view(f"u{itemsize}")))
+    args = data[:whole].reshape(itemsize, count), out[:whole].view(f"u{itemsize}")
+    native.call(interleave, 0, count, args, release_gil=True)
     out[whole:] = data[whole:]
     return out
 
@@ -107,7 +108,7 @@ def _unbzip2(data: Any, size: int) -> bytes:
 
 def _unlzf(data: Any, size: int) -> Array:
     out = np.empty(_room(size), np.uint8)
-    filled = native.call(expand_lzf, True, 0, len(data), (np.frombuffer(data, np.uint8), out))
+    filled = native.call(expand_lzf, 0, len(data), (np.frombuffer(data, np.uint8), out), release_gil=True)
     if filled < 0:
         raise ValueError("an lzf chunk is not valid")
     return out[:filled]

@@ -10,12 +10,13 @@ from opcli.errors import InputError
 from opcli.host import INT64, Array
 from opcli.kernels import Fault
 from opcli.kernels.launch import HOST, Launcher
-from opcli.kernels.primitives import Matrix
+from opcli.kernels.primitives import Matrix, rank, team
 from opcli.storage.convert import convert, is_usable
 from opcli.storage.source import Source, check_written
 from opcli.storage.spelling import Form
 
 WINDOW = 1 << 20  # offsets
+RUN = 256  # offsets
 OFFSETS = Form.OFFSETS
 
 
@@ -38,6 +39,13 @@ class Sequences:
                 yield max(first, within.start), offsets[max(within.start - first, 0) : within.stop - first + 1]
 
 
+def evenly(sequences: int, length: int, first: int = 0) -> Array:
+    """The offsets of sequences of one length, from the sequence `first` on."""
+    if length == 0:
+        return np.zeros(sequences + 1, INT64)
+    return np.arange(first * length, (first + sequences + 1) * length, length)
+
+
 class Regular(Sequences):
     """Sequences of one length, as in a padded batch."""
 
@@ -47,7 +55,7 @@ class Regular(Sequences):
 
     def _windows(self, size: int) -> Iterator[tuple[int, Array]]:
         for start in range(0, max(self.sequences, 1), size):
-            yield start, np.arange(start, min(start + size, self.sequences) + 1) * self.length
+            yield start, evenly(min(size, self.sequences - start), self.length, start)
 
 
 class Held(Sequences):
@@ -81,10 +89,13 @@ def count_sequences(level: Any, form: Form) -> int:
     return count - 1 if form is OFFSETS else count
 
 
-def check_offset(i: int, offsets: Matrix, total: int) -> bool:
-    is_first = i == 0
-    is_last = i == len(offsets) - 1
-    return (offsets[i] != 0 if is_first else offsets[i] < offsets[i - 1]) or (is_last and offsets[i] != total)
+def check_offsets(i: int, offsets: Matrix, total: int) -> bool:
+    """Over runs of RUN offsets."""
+    last = len(offsets) - 1
+    bad = offsets[0] != 0 or offsets[last] != total
+    for at in range(i * RUN + rank(), min((i + 1) * RUN, last), team()):
+        bad |= offsets[at + 1] < offsets[at]
+    return bad
 
 
 def held_levels(levels: Sequence[tuple[Any, Form]], rows: int, launcher: Launcher) -> list[Any]:
@@ -100,7 +111,8 @@ def held_levels(levels: Sequence[tuple[Any, Form]], rows: int, launcher: Launche
             level = as_offsets(np.asarray(level), form, 0, total)
         if len(level) == 0:
             raise Fault(0)
-        (HOST if type(level) is np.ndarray else launcher).run(check_offset, len(level), 8, level, total)
+        device = HOST if type(level) is np.ndarray and launcher.module != "cpu" else launcher
+        device.run(check_offsets, len(level) // RUN + 1, 8 * RUN, level, total, team=device.team_for(RUN))
         found.insert(0, level)
     return found
 

@@ -10,7 +10,7 @@ from helpers import ROOT, SCE, environment
 
 import opcli
 from opcli.host import arithmetic_dtype
-from opcli.kernels import LANES
+from opcli.kernels import LANES, native
 from opcli.kernels.launch import HOST
 from opcli.kernels.primitives import exp_nonpositive, expm1_nonpositive, load, log, log1p, log1p_unit, store, store_over
 
@@ -70,7 +70,7 @@ def test_function(name, dtype):
 @pytest.mark.parametrize("width", [1, 5, 15, 16, 17, 40])
 def test_a_store_never_spills_into_another_threads_rows(width):
     out, rows = np.full((60, width), -1.0), np.arange(60)[:, None]
-    HOST.run_between(number_rows, [3, 30], out)
+    native.call(number_rows, 3, 30, (out,))
     assert (out == np.where((rows >= 3) & (rows < 30), rows, -1)).all()
 
 

@@ -4,8 +4,6 @@ from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 from opcli.engine.plan.program import ROW, SEQUENCE, Program
 from opcli.engine.run import results, survey, tables
 from opcli.engine.run.blocks import as_matrix
@@ -16,7 +14,7 @@ from opcli.ops import indices
 from opcli.ops.job import Block, Job
 from opcli.ops.padding import on_host
 from opcli.storage.arrays import ArraySink
-from opcli.storage.offsets import Held
+from opcli.storage.offsets import Held, evenly
 
 
 def _indices(program: Program, job: Job, block: Block) -> Iterator[Block]:
@@ -30,7 +28,7 @@ def run_whole(
     block = given = Block(range(job.rows))
     if program.by_sequence:
         given.sequences = range(job.sequences)
-        given.offsets = lod[-1] if lod else np.arange(job.sequences + 1) * job.lead[-1]
+        given.offsets = lod[-1] if lod else evenly(job.sequences, job.lead[-1])
     for name, slot in program.whole.reads.items():
         role = slot.tensor.role
         count = job.rows if role is ROW else job.sequences if role is SEQUENCE else slot.shape[0]

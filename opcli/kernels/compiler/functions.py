@@ -11,8 +11,8 @@ from typing import Any, TypeAlias
 import numpy as np
 from llvmlite import ir
 from numba.extending import intrinsic
+from numpy.polynomial import Chebyshev, Polynomial
 
-from opcli.kernels import LANES
 from opcli.kernels.compiler.vector import call, suffix
 
 Operand: TypeAlias = "Lanes | float"
@@ -30,7 +30,11 @@ class Lanes:
         self.info: np.finfo[Any] = np.finfo(np.dtype("f4" if self.single else "f8"))
 
     def _value(self, other: Operand) -> Any:
-        return other.value if isinstance(other, Lanes) else ir.Constant(self.value.type, [float(other)] * LANES)
+        return (
+            other.value
+            if isinstance(other, Lanes)
+            else ir.Constant(self.value.type, [float(other)] * self.value.type.count)
+        )
 
     def _new(self, value: Any) -> "Lanes":
         return Lanes(self.builder, value)
@@ -66,7 +70,9 @@ class Lanes:
         return result
 
     def integers(self, value: int) -> Any:
-        return ir.Constant(ir.VectorType(ir.IntType(self.info.bits), LANES), [value] * LANES)
+        return ir.Constant(
+            ir.VectorType(ir.IntType(self.info.bits), self.value.type.count), [value] * self.value.type.count
+        )
 
     def bits(self) -> Any:
         return self.builder.bitcast(self.value, self.integers(0).type)
@@ -85,7 +91,9 @@ def _on_vectors(formula: Callable[[Lanes], Lanes]) -> Callable[[Any], Any]:
 
 def _expm1_series(r: Lanes) -> Lanes:
     """(exp(r) − 1) / r for |r| ≤ ln 2 / 2."""
-    return r.polynomial([1 / math.factorial(k + 1) for k in range(7 if r.single else 13)])
+    taylor = Polynomial([1 / math.factorial(k + 1) for k in range(16)])
+    economised = taylor.convert(kind=Chebyshev, domain=[-0.35, 0.35]).truncate(6).convert(kind=Polynomial)
+    return r.polynomial(list(economised.coef if r.single else taylor.coef[:13]))
 
 
 def _atanh_series(s: Lanes, terms: int) -> Lanes:
@@ -94,7 +102,7 @@ def _atanh_series(s: Lanes, terms: int) -> Lanes:
 
 
 def _exp(x: Lanes) -> Lanes:
-    """exp(x) for x ≤ 0 or NaN. Results below the smallest normal number are 0."""
+    """exp(x) for x ≤ 80 or NaN. Results below the smallest normal number are 0."""
     builder = x.builder
     info = x.info
     # Adding this rounds to a whole number n, and leaves the biased exponent of 2^n in the low bits.
@@ -121,7 +129,7 @@ def _log(x: Lanes) -> Lanes:
     return x.choose(x.test(">", 0), result, x.choose(x.test("==", 0), -math.inf, math.nan))
 
 
-exp_nonpositive = _on_vectors(_exp)
+exp_nonpositive = exp_moderate = _on_vectors(_exp)
 log = _on_vectors(_log)
 
 

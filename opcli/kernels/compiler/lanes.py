@@ -1,21 +1,40 @@
 """The primitives that work across the lanes of a vector. `kernels/primitives.py` says what each does."""
 
 from collections.abc import Callable
+from functools import reduce
 from typing import Any
 
 from llvmlite import ir
-from numba.core import types
+from numba.core import cgutils, types
 from numba.extending import intrinsic
 
+from opcli.kernels import LANES
 from opcli.kernels.compiler.matrix import on_gpu
-from opcli.kernels.compiler.vector import I32, Vector, call, coerce, first_vector, shuffle, suffix
+from opcli.kernels.compiler.vector import (
+    I32,
+    I64,
+    Vector,
+    call,
+    coerce,
+    element_type,
+    first_vector,
+    lane_by_lane,
+    parts_of,
+    shuffle,
+    suffix,
+)
 
 
 @intrinsic
 def cast(typing: Any, value: Any, like: Any) -> Any:
     is_type = isinstance(like, types.NumberClass)
     result = Vector(like.instance_type, value.lanes) if is_type else Vector(like.dtype, like.lanes)
-    return result(value, like), lambda context, builder, _, args: coerce(context, builder, args[0], value, result)
+
+    @lane_by_lane
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return coerce(context, builder, args[0], signature.args[0], signature.return_type)
+
+    return result(value, like), emit
 
 
 @intrinsic
@@ -33,20 +52,23 @@ def lane(typing: Any, vector: Any, position: Any) -> Any:
 def where(typing: Any, mask: Any, a: Any, b: Any) -> Any:
     result = first_vector(a, b)
 
+    @lane_by_lane
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        yes = coerce(context, builder, args[1], a, result)
-        return builder.select(args[0], yes, coerce(context, builder, args[2], b, result))
+        yes, no = (coerce(context, builder, args[at], signature.args[at], signature.return_type) for at in (1, 2))
+        return builder.select(args[0], yes, no)
 
     return result(mask, a, b), emit
 
 
 @intrinsic
 def fma(typing: Any, a: Any, b: Any, c: Any) -> Any:
+    @lane_by_lane
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        terms = [coerce(context, builder, *pair, c) for pair in zip(args, (a, b, c), strict=True)]
+        result = signature.return_type
+        terms = [coerce(context, builder, *pair, result) for pair in zip(args, signature.args, strict=True)]
         if on_gpu(builder):  # NVVM fuses these itself
             return builder.fadd(builder.fmul(*terms[:2]), terms[2])
-        return call(builder, f"llvm.fmuladd.{suffix(c.llvm)}", c.llvm, *terms)
+        return call(builder, f"llvm.fmuladd.{suffix(result.llvm)}", result.llvm, *terms)
 
     return c(a, b, c), emit
 
@@ -67,6 +89,51 @@ def any_of(typing: Any, mask: Any) -> Any:
         return builder.icmp_unsigned("!=", builder.bitcast(args[0], bits), bits(0))
 
     return types.boolean(mask), emit
+
+
+def _bit_counter(emit: Callable[[Any, Any], Any]) -> Any:
+    """A primitive on a mask, whose lanes `emit` gets as the bits of an int64."""
+
+    def typer(typing: Any, mask: Any) -> Any:
+        def from_mask(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            return emit(builder, builder.zext(builder.bitcast(args[0], ir.IntType(mask.lanes)), I64))
+
+        return types.int64(mask), from_mask
+
+    return intrinsic(typer)
+
+
+count_of = _bit_counter(lambda builder, bits: builder.ctpop(bits))
+first_of = _bit_counter(lambda builder, bits: builder.cttz(bits, cgutils.false_bit))
+last_of = _bit_counter(lambda builder, bits: builder.sub(I64(63), builder.ctlz(bits, cgutils.false_bit)))
+
+
+@intrinsic
+def sum_of_parts(typing: Any, vector: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return reduce(builder.fadd, parts_of(builder, args[0]))
+
+    return Vector(vector.dtype, min(vector.lanes, LANES))(vector), emit
+
+
+@intrinsic
+def rotated(typing: Any, vector: Any, position: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        room = cgutils.alloca_once(builder, ir.ArrayType(vector.llvm, 2))
+        builder.store(cgutils.pack_array(builder, [args[0], args[0]]), room)
+        first = builder.gep(builder.bitcast(room, element_type(vector.dtype).as_pointer()), [args[1]])
+        return builder.load(builder.bitcast(first, vector.llvm.as_pointer()), align=vector.dtype.bitwidth // 8)
+
+    return vector(vector, types.int64), emit
+
+
+@intrinsic
+def hidden(typing: Any, value: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        nothing = ir.InlineAsm(ir.FunctionType(I64, [I64]), "", "=r,0")
+        return builder.call(nothing, args, attrs=("readnone", "nounwind"))
+
+    return types.int64(types.int64), emit
 
 
 @intrinsic

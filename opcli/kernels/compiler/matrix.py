@@ -11,8 +11,8 @@ from numba.core import cgutils, types
 from numba.core.typing.templates import AttributeTemplate, infer_getattr
 from numba.extending import lower_builtin, lower_getattr, models, register_model, type_callable
 
-from opcli.kernels.compiler.vector import I32, I64, element_type, like
-from opcli.kernels.signature import ArrayType, TupleType
+from opcli.kernels.compiler.vector import I32, I64, element_type, like, parts_of
+from opcli.kernels.signature import ArrayType, Scratch, TupleType
 
 HALVES = "float16", "bfloat16"
 SCALARS = {int: types.int64, float: types.float64, bool: types.boolean}
@@ -46,9 +46,15 @@ class _Model(models.StructModel):
         super().__init__(manager, matrix, [(field, types.int64) for field in ("address", "rows", "columns")])
 
 
+def is_scratch(described: Any) -> bool:
+    return isinstance(described, TupleType) and described.kind is Scratch
+
+
 def numba_type(described: Any, lanes: int) -> Any:
     if isinstance(described, ArrayType):
         return Matrix(described.dtype, described.ndim, lanes)
+    if is_scratch(described):
+        return numba_type(described.fields[0], lanes)
     if isinstance(described, TupleType):
         return types.BaseTuple.from_types([numba_type(each, lanes) for each in described.fields], described.kind)
     return Absent(lanes) if described is None else SCALARS[described]
@@ -92,6 +98,8 @@ def _float16(context: Any, builder: Any, bits: Any) -> Any:
 
 def widen(context: Any, builder: Any, matrix: Matrix, raw: Any) -> Any:
     """A stored scalar or vector, in the type in which it is computed."""
+    if isinstance(raw.type, ir.ArrayType):
+        return cgutils.pack_array(builder, [widen(context, builder, matrix, part) for part in parts_of(builder, raw)])
     if matrix.stored == "bfloat16":
         words = like(raw.type, I32)
         return builder.bitcast(builder.shl(builder.zext(raw, words), words(16)), like(raw.type, ir.FloatType()))
@@ -104,10 +112,10 @@ def is_writable(matrix: Any) -> bool:
 
 def _entry(context: Any, builder: Any, signature: Any, args: Any) -> Any:
     matrix, index = signature.args[:2]
-    values = cgutils.unpack_tuple(builder, args[1]) if isinstance(index, types.BaseTuple) else [args[1]]
-    kinds = index if isinstance(index, types.BaseTuple) else [index]
-    row, column, *_ = *(context.cast(builder, *pair, types.int64) for pair in zip(values, kinds, strict=True)), I64(0)
-    return address(builder, matrix, args[0], row, column)
+    if not isinstance(index, types.BaseTuple):
+        return address(builder, matrix, args[0], I64(0), context.cast(builder, args[1], index, types.int64))
+    pairs = zip(cgutils.unpack_tuple(builder, args[1]), index, strict=True)
+    return address(builder, matrix, args[0], *(context.cast(builder, *pair, types.int64) for pair in pairs))
 
 
 def _scalar_type(matrix: Matrix) -> Any:

@@ -7,8 +7,9 @@ from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic
 
-from opcli.kernels.compiler.matrix import Absent, address, is_writable, on_gpu, widen
+from opcli.kernels.compiler.matrix import Absent, Matrix, address, is_writable, on_gpu, widen
 from opcli.kernels.compiler.vector import I32, I64, Vector, broadcast, call, coerce, suffix
+from opcli.kernels.native import has_feature
 
 INDICES = types.int64, types.int64
 
@@ -37,6 +38,30 @@ def _load_in_words(builder: Any, pointer: Any, raw: Any) -> Any:
     return result
 
 
+def load_part(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    """The rest of a row, which has at most a vector's entries. The further lanes hold anything."""
+    matrix = signature.args[0]
+    pointer, left, align = _locate(builder, signature, args)
+    raw = Vector(matrix.raw, matrix.lanes).llvm
+    mask = _first_lanes(builder, left, matrix.lanes)
+
+    def masked() -> Any:
+        return call(builder, f"llvm.masked.load.{suffix(raw)}.p0", raw, pointer, I32(align), mask, raw(None))
+
+    if has_feature("avx512bw"):  # elsewhere a masked load is slow, and scalar for 16 bits
+        return widen(context, builder, matrix, masked())
+    # A load that stays inside the array may pass the row's end.
+    rows_after = builder.sub(builder.sub(builder.extract_value(args[0], 1), args[1]), I64(1))
+    room = builder.add(left, builder.mul(rows_after, builder.extract_value(args[0], 2)))
+    bits = cgutils.alloca_once(builder, raw)
+    with builder.if_else(builder.icmp_signed(">=", room, I64(matrix.lanes)), likely=True) as (inside, last):
+        with inside:
+            builder.store(builder.load(pointer, align=align), bits)
+        with last:
+            builder.store(masked(), bits)
+    return widen(context, builder, matrix, builder.load(bits))
+
+
 def _emit_load(context: Any, builder: Any, signature: Any, args: Any) -> Any:
     """With a fourth argument, which fills the lanes past it, the load stops at the end of the row."""
     matrix = signature.args[0]
@@ -47,24 +72,14 @@ def _emit_load(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return widen(context, builder, matrix, _load_in_words(builder, pointer, raw))
     if len(args) == 3 or on_gpu(builder):
         return widen(context, builder, matrix, builder.load(pointer, align=align))
-    # A load that stays inside the array may pass the row's end. Masked loads are slow, and scalar for 16 bits.
-    rows_after = builder.sub(builder.sub(builder.extract_value(args[0], 1), args[1]), I64(1))
-    room = builder.add(left, builder.mul(rows_after, builder.extract_value(args[0], 2)))
     slot = cgutils.alloca_once(builder, result.llvm)
-    fill = broadcast(builder, args[3], matrix.lanes)
     with builder.if_else(builder.icmp_signed(">=", left, I64(matrix.lanes)), likely=True) as (whole, part):
         with whole:
             builder.store(widen(context, builder, matrix, builder.load(pointer, align=align)), slot)
         with part:
-            mask = _first_lanes(builder, left, matrix.lanes)
-            bits = cgutils.alloca_once(builder, raw)
-            with builder.if_else(builder.icmp_signed(">=", room, I64(matrix.lanes)), likely=True) as (inside, last):
-                with inside:
-                    builder.store(builder.load(pointer, align=align), bits)
-                with last:
-                    name = f"llvm.masked.load.{suffix(raw)}.p0"
-                    builder.store(call(builder, name, raw, pointer, I32(align), mask, raw(None)), bits)
-            builder.store(builder.select(mask, widen(context, builder, matrix, builder.load(bits)), fill), slot)
+            values = load_part(context, builder, signature, args)
+            fill = broadcast(builder, args[3], matrix.lanes)
+            builder.store(builder.select(_first_lanes(builder, left, matrix.lanes), values, fill), slot)
     return builder.load(slot)
 
 
@@ -78,7 +93,32 @@ def load_whole(typing: Any, array: Any, row: Any, column: Any) -> Any:
     return Vector(array.dtype, array.lanes)(array, *INDICES), _emit_load
 
 
-def _storing(stops: bool, past_cache: bool = False) -> Callable[..., None]:
+@intrinsic
+def load_at(typing: Any, array: Any, row: Any, columns: Any, first: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        raw = Vector(array.raw, array.lanes).llvm(ir.Undefined)
+        for lane in range(array.lanes):
+            column = builder.load(address(builder, columns, args[2], I64(0), builder.add(args[3], I64(lane))))
+            raw = builder.insert_element(
+                raw, builder.load(address(builder, array, args[0], args[1], column)), I32(lane)
+            )
+        return widen(context, builder, array, raw)
+
+    return Vector(array.dtype, array.lanes)(array, types.int64, columns, types.int64), emit
+
+
+def _store_within(builder: Any, vector: Any, pointer: Any, room: Any, count: Any) -> None:
+    """The whole vector if there is room for it, and else its first `count` lanes."""
+    lanes = vector.type.count
+    with builder.if_else(builder.icmp_signed(">=", room, I64(lanes)), likely=True) as (whole, part):
+        with whole:
+            builder.store(vector, pointer, align=1)
+        with part:
+            name = f"llvm.masked.store.{suffix(vector.type)}.p0"
+            call(builder, name, ir.VoidType(), vector, pointer, I32(1), _first_lanes(builder, count, lanes))
+
+
+def storing(stops: bool, past_cache: bool = False) -> Callable[..., None]:
     """For the arguments (array, row, column, value), and perhaps the row `stop` up to which it may overwrite."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
@@ -93,13 +133,7 @@ def _storing(stops: bool, past_cache: bool = False) -> Callable[..., None]:
         room = left
         if len(args) > 4:
             room = builder.sub(builder.mul(builder.sub(args[4], args[1]), builder.add(left, args[2])), args[2])
-        with builder.if_else(builder.icmp_signed(">=", room, I64(matrix.lanes)), likely=True) as (whole, part):
-            with whole:
-                builder.store(vector, pointer, align=align)
-            with part:
-                name = f"llvm.masked.store.{suffix(vector.type)}.p0"
-                mask = _first_lanes(builder, left, matrix.lanes)
-                call(builder, name, ir.VoidType(), vector, pointer, I32(align), mask)
+        _store_within(builder, vector, pointer, room, left)
 
     return emit
 
@@ -111,14 +145,23 @@ def _store(emit: Callable[..., None]) -> Any:
     return intrinsic(store)
 
 
-store = _store(_storing(True))
-store_whole = _store(_storing(False))
-stream = _store(_storing(False, True))
+store = _store(storing(True))
+store_whole = _store(storing(False))
+stream = _store(storing(False, True))
 
 
 @intrinsic
 def store_over(typing: Any, array: Any, row: Any, column: Any, value: Any, stop: Any) -> Any:
-    return (types.void(array, *INDICES, value, types.int64), _storing(True)) if is_writable(array) else None
+    return (types.void(array, *INDICES, value, types.int64), storing(True)) if is_writable(array) else None
+
+
+@intrinsic
+def store_first(typing: Any, array: Any, row: Any, column: Any, value: Any, count: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        vector = coerce(context, builder, args[3], value, Vector(array.dtype, array.lanes))
+        _store_within(builder, vector, _locate(builder, signature, args)[0], args[4], args[4])
+
+    return (types.void(array, *INDICES, value, types.int64), emit) if is_writable(array) else None
 
 
 @intrinsic
@@ -153,6 +196,15 @@ prefetch_vector = _prefetcher(True)
 @intrinsic
 def present(typing: Any, array: Any) -> Any:
     return types.boolean(array), lambda *_: ir.IntType(1)(not isinstance(array, Absent))
+
+
+@intrinsic
+def as_row(typing: Any, array: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        start, rows, columns = (builder.extract_value(args[0], field) for field in range(3))
+        return cgutils.make_anonymous_struct(builder, [start, I64(1), builder.mul(rows, columns)])
+
+    return (array if array.ndim == 2 else Matrix(array.stored, 2, array.lanes))(array), emit
 
 
 @intrinsic

@@ -13,6 +13,8 @@ from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import lower_builtin, models, register_model, type_callable
 
+from opcli.kernels import LANES
+
 I32, I64 = ir.IntType(32), ir.IntType(64)
 
 
@@ -35,7 +37,9 @@ class Vector(types.Type):
 
     @property
     def llvm(self) -> Any:
-        return ir.VectorType(element_type(self.dtype), self.lanes)
+        """A long vector is an array of parts, since LLVM keeps only powers of two in registers."""
+        part = ir.VectorType(element_type(self.dtype), min(self.lanes, LANES))
+        return part if self.lanes <= LANES else ir.ArrayType(part, self.lanes // LANES)
 
 
 @register_model(Vector)
@@ -82,6 +86,30 @@ def call(builder: Any, name: str, result: Any, *args: Any) -> Any:
     return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), args)
 
 
+def parts_of(builder: Any, vector: Any) -> list[Any]:
+    return list(cgutils.unpack_tuple(builder, vector)) if isinstance(vector.type, ir.ArrayType) else [vector]
+
+
+def lane_by_lane(emit: Callable[..., Any]) -> Callable[..., Any]:
+    """Lets an operation in which no lane meets another take long vectors, a part at a time."""
+
+    def emit_parts(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        if signature.return_type.lanes <= LANES:
+            return emit(context, builder, signature, args)
+        result, *kinds = (
+            Vector(kind.dtype, LANES) if isinstance(kind, Vector) else kind
+            for kind in (signature.return_type, *signature.args)
+        )
+        parts = []
+        for at in range(signature.return_type.lanes // LANES):
+            pairs = zip(args, kinds, strict=True)
+            values = [builder.extract_value(arg, at) if isinstance(kind, Vector) else arg for arg, kind in pairs]
+            parts.append(emit(context, builder, result(*kinds), values))
+        return cgutils.pack_array(builder, parts)
+
+    return emit_parts
+
+
 def first_vector(*operands: Any) -> Any:
     return next((operand for operand in operands if isinstance(operand, Vector)), None)
 
@@ -99,6 +127,7 @@ def _binary(function: Callable[..., Any], on_floats: str, on_integers: str) -> N
 
         return result
 
+    @lane_by_lane
     def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         vector = first_vector(*signature.args)
         dtype = vector.dtype
@@ -131,7 +160,7 @@ for _name, _symbol in {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==",
 
 def _unary(function: Callable[..., Any], emit: Callable[[Any, Any], Any]) -> None:
     type_callable(function)(lambda context: lambda a: first_vector(a))
-    lower_builtin(function, Vector)(lambda context, builder, signature, args: emit(builder, args[0]))
+    lower_builtin(function, Vector)(lane_by_lane(lambda context, builder, signature, args: emit(builder, args[0])))
 
 
 def _magnitude(builder: Any, vector: Any) -> Any:

@@ -1,35 +1,45 @@
-"""hierarchical-sigmoid on the CPU. The paths of a block are written out first, so that W's rows can be prefetched."""
+"""hierarchical-sigmoid on the CPU, a tile of rows at a time: first their paths, then the products, then the formulas.
 
-from typing import Any
+The formulas go through all the steps of a tile as one row, so short paths fill the vectors too.
+"""
+
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from opcli.host import Array
+from opcli.host import Array, DType
 from opcli.kernels import LANES
 from opcli.kernels.launch import Threads
 from opcli.kernels.primitives import (
     Matrix,
     any_of,
     cast,
+    count_of,
     fma,
+    hidden,
     load,
     load_whole,
     positions,
-    prefetch_vector,
+    prefetch,
     present,
+    store_first,
     store_over,
     store_whole,
-    total,
     totals,
     where,
 )
+from opcli.kernels.signature import Kernel, scratch
+from opcli.kernels.tiles import add_up_rows
 from opcli.ops.hierarchical_sigmoid.paths import (
+    ENDED,
     LN2,
     PADDING,
     AlongPaths,
     Model,
     Paths,
     Slopes,
+    Tree,
     disagrees,
     slope,
     softplus_and_loss,
@@ -37,76 +47,133 @@ from opcli.ops.hierarchical_sigmoid.paths import (
 )
 from opcli.ops.job import Block
 
-TILE = 8  # rows whose dot products are taken before their softplus
+TILE = 32  # rows
+ROWS_AHEAD = 2
+CACHED = 1024 << 10  # bytes of W that are taken to be in the cache
 
 
-def scores(start: int, stop: int, model: Model, slots: Matrix, z: Matrix, lengths: Matrix) -> None:
-    """Unclipped z and the paths' lengths for a tile of rows, four nodes for each pass over a row of X."""
+class Tile(NamedTuple):
+    paths: Paths
+    nodes: Matrix
+    """The slots, with 0 for each step that there is not."""
+    z: Matrix
+    """[TILE, L], as the paths."""
+    lengths: Matrix
+    sums: Matrix
+    far_steps: int
+    """The steps, from the leaf on, whose rows of W are prefetched."""
+
+
+def _write_paths(top: int, bottom: int, tree: Tree, tile: Tile) -> int:
+    """Returns the first bad row, or −1."""
+    slots, bits = tile.paths
+    is_plain = not (present(tree.table) or present(tree.lookup.held))
+    for i in range(top, bottom):
+        label = tree.targets.labels[i] if is_plain else -1
+        length = 0
+        if is_plain and 0 <= label < tree.classes and label != tree.targets.ignored:
+            for j in range(0, slots.shape[1], LANES):
+                steps = cast(positions(slots), np.int64) + j
+                position = cast(label + tree.classes, slots) >> where(steps < 63, steps, 63)
+                store_whole(slots, i - top, j, where(position > 1, (position >> 1) - 1, ENDED))
+                store_whole(bits, i - top, j, position & 1)
+                length += count_of(position > 1)
+        elif write_path(i, tree, tile.paths, top):
+            return i
+        else:
+            while length < slots.shape[1] and slots[i - top, length] >= 0:
+                length += 1
+        tile.lengths[i - top] = length
+    return -1
+
+
+def _prefetch_nodes(w: Matrix, tile: Tile, k: int) -> None:
+    for j in range(min(tile.far_steps, tile.lengths[k])):
+        c = 0
+        while c < w.shape[1]:
+            prefetch(w, tile.nodes[k, j], c)
+            c = hidden(c + 64 // w.itemsize)
+        prefetch(w, tile.nodes[k, j], w.shape[1] - 1)
+
+
+def _score(top: int, bottom: int, model: Model, tile: Tile, is_even: bool) -> None:
+    """Unclipped z, four nodes for each pass over a row of X. If `is_even`, paths differ by a step at most."""
     x = model.x
     w = model.w
     bias = model.bias
-    whole = x.shape[1] - x.shape[1] % LANES
-    for i in range(start, stop):
-        length = slots.shape[1]
-        later = min(i + 2, len(x) - 1)
-        while length and slots[i, length - 1] < 0:
-            length -= 1
-        lengths[i - start] = length
-        for c in range(0, x.shape[1] if length else 0, LANES):
-            prefetch_vector(x, i + 4, c)
-        for j in range(0, length, 4):
-            j1, j2, j3 = min(j + 1, length - 1), min(j + 2, length - 1), min(j + 3, length - 1)
-            n0, n1, n2, n3 = slots[i, j], slots[i, j1], slots[i, j2], slots[i, j3]
-            m0, m1, m2, m3 = slots[later, j], slots[later, j1], slots[later, j2], slots[later, j3]
-            s0 = s1 = s2 = s3 = cast(0, x)
-            for c in range(0, whole, LANES):
-                prefetch_vector(w, m0, c)
-                prefetch_vector(w, m1, c)
-                prefetch_vector(w, m2, c)
-                prefetch_vector(w, m3, c)
+    nodes = tile.nodes
+    z = tile.z
+    depth = nodes.shape[1]
+    last = max(x.shape[1] - 1, 0) & -LANES
+    end = (bottom - top) * depth
+    for at in range(0, end, LANES):
+        slots = load_whole(tile.paths.slots, 0, at)
+        store_whole(nodes, 0, at, where(slots < 0, 0, slots))
+    store_whole(nodes, 0, end, 0)
+    for k in range(-ROWS_AHEAD, bottom - top):
+        if tile.far_steps and k + ROWS_AHEAD < bottom - top:
+            _prefetch_nodes(w, tile, k + ROWS_AHEAD)
+        if k < 0 or tile.lengths[k] == 0:
+            continue
+        i = top + k
+        ending = load(x, i, last)
+        at = k * depth
+        while at < k * depth + (depth if is_even else tile.lengths[k]):  # a fixed count spares a wrong guess
+            n0, n1, n2, n3 = nodes[at], nodes[at + 1], nodes[at + 2], nodes[at + 3]
+            s0, s1 = load(w, n0, last) * ending, load(w, n1, last) * ending
+            s2, s3 = load(w, n2, last) * ending, load(w, n3, last) * ending
+            c = 0
+            while c < last:
                 features = load_whole(x, i, c)
                 s0, s1 = fma(load_whole(w, n0, c), features, s0), fma(load_whole(w, n1, c), features, s1)
                 s2, s3 = fma(load_whole(w, n2, c), features, s2), fma(load_whole(w, n3, c), features, s3)
-            if whole < x.shape[1]:
-                features = load(x, i, whole)
-                s0, s1 = fma(load(w, n0, whole), features, s0), fma(load(w, n1, whole), features, s1)
-                s2, s3 = fma(load(w, n2, whole), features, s2), fma(load(w, n3, whole), features, s3)
+                c = hidden(c + LANES)
             z0, z1, z2, z3 = totals(s0, s1, s2, s3)
             if present(bias):
-                z0, z1, z2, z3 = z0 + bias[n0, 0], z1 + bias[n1, 0], z2 + bias[n2, 0], z3 + bias[n3, 0]
-            z[i - start, j], z[i - start, j + 1], z[i - start, j + 2], z[i - start, j + 3] = z0, z1, z2, z3
+                z0, z1, z2, z3 = z0 + bias[n0], z1 + bias[n1], z2 + bias[n2], z3 + bias[n3]
+            z[at], z[at + 1], z[at + 2], z[at + 3] = z0, z1, z2, z3
+            at += 4
 
 
-def forward(
-    start: int, stop: int, model: Model, paths: Paths, out: Matrix, pre_out: Matrix, tile: Matrix, lengths: Matrix
-) -> None:
-    depth = paths.slots.shape[1]
+def forward(start: int, stop: int, model: Model, tree: Tree, out: Matrix, pre_out: Matrix, tile: Tile) -> int:
+    """The tile's z turns into each step's loss."""
+    slots, bits = tile.paths
+    depth = slots.shape[1]
+    unused = LN2 if model.compat else 0.0
     for top in range(start, stop, TILE):
         bottom = min(top + TILE, stop)
-        scores(top, bottom, model, paths.slots, tile, lengths)
-        for i in range(top, bottom):
-            loss = cast(0, out)
-            length = lengths[i - top]
-            unused = LN2 if model.compat and depth and paths.slots[i, 0] != PADDING else 0.0
-            for j in range(0, depth, LANES):
-                live = positions(out) + j < length
-                softplus, term = softplus_and_loss(
-                    where(live, load_whole(tile, i - top, j), 0), load(paths.bits, i, j) == 1
-                )
-                if present(pre_out):
-                    store_over(pre_out, i, j, where(live, softplus, unused), stop)
-                loss += where(live, term, 0)
-            out[i, 0] = total(loss) + unused * (depth - length)
+        bad = _write_paths(top, bottom, tree, tile)
+        if bad >= 0:
+            return bad
+        _score(top, bottom, model, tile, not present(tree.table))
+        end = (bottom - top) * depth
+        for at in range(0, end, LANES):
+            slot = load_whole(slots, 0, at)
+            idle = where(slot == PADDING, 0, cast(unused, out))
+            softplus, term = softplus_and_loss(
+                where(slot >= 0, load_whole(tile.z, 0, at), 0), load_whole(bits, 0, at) == 1
+            )
+            store_whole(tile.z, 0, at, where(slot >= 0, term, idle))
+            if present(pre_out):
+                store_first(pre_out, 0, top * depth + at, where(slot >= 0, softplus, idle), end - at)
+        add_up_rows(tile.z, bottom - top, tile.sums)
+        for k in range(0, bottom - top, LANES):
+            store_first(out, 0, top + k, load_whole(tile.sums, 0, k), bottom - top - k)
+    return -1
 
 
-def combine(i: int, length: int, w: Matrix, slots: Matrix, dz: Matrix, dx: Matrix, stop: int) -> None:
-    """dx[i] = Σ dz[i, j] · w[slots[i, j]]"""
+def _combine(i: int, k: int, w: Matrix, tile: Tile, slopes: Slopes, stop: int) -> None:
+    """dx[i] = Σ dz[i, j] · w[slots[k, j]], where k is the row's place in the tile."""
+    slots = tile.paths.slots
+    length = tile.lengths[k]
+    dz = slopes.dz
+    dx = slopes.dx
     width = dx.shape[1]
     c = 0
     while c + 4 * LANES <= width:
         s0 = s1 = s2 = s3 = cast(0, dz)
         for j in range(length):
-            node = slots[i, j]
+            node = slots[k, j]
             weight = dz[i, j]
             s0 = fma(weight, load_whole(w, node, c), s0)
             s1 = fma(weight, load_whole(w, node, c + LANES), s1)
@@ -120,38 +187,61 @@ def combine(i: int, length: int, w: Matrix, slots: Matrix, dz: Matrix, dx: Matri
     while c < width:
         s0 = cast(0, dz)
         for j in range(length):
-            s0 = fma(dz[i, j], load(w, slots[i, j], c), s0)
+            s0 = fma(dz[i, j], load(w, slots[k, j], c), s0)
         store_over(dx, i, c, s0, stop)
         c += LANES
 
 
-def gradient(start: int, stop: int, model: Model, paths: Paths, slopes: Slopes, tile: Matrix, lengths: Matrix) -> int:
+def gradient(start: int, stop: int, model: Model, tree: Tree, slopes: Slopes, paths: Paths, tile: Tile) -> int:
+    """It writes `paths` for the table's gradient."""
+    slots, bits = tile.paths
     for top in range(start, stop, TILE):
         bottom = min(top + TILE, stop)
-        scores(top, bottom, model, paths.slots, tile, lengths)
+        bad = _write_paths(top, bottom, tree, tile)
+        if bad >= 0:
+            return bad
+        _score(top, bottom, model, tile, not present(tree.table))
         for i in range(top, bottom):
-            for j in range(0, lengths[i - top], LANES):
-                live = positions(tile) + j < lengths[i - top]
-                z = where(live, load_whole(tile, i - top, j), 0)
-                if present(slopes.stored) and any_of(disagrees(z, cast(load(slopes.stored, i, j), tile)) & live):
+            for j in range(0, slots.shape[1], LANES):
+                store_over(paths.slots, i, j, load_whole(slots, i - top, j), stop)
+                store_over(paths.bits, i, j, load_whole(bits, i - top, j), stop)
+            for j in range(0, tile.lengths[i - top], LANES):
+                live = positions(slots) + j < tile.lengths[i - top]
+                z = where(live, load_whole(tile.z, i - top, j), 0)
+                if present(slopes.stored) and any_of(disagrees(z, cast(load(slopes.stored, i, j), tile.z)) & live):
                     return i
-                store_over(slopes.dz, i, j, slope(z, load(paths.bits, i, j) == 1, slopes.dy[i, 0], model.compat), stop)
+                is_one = load_whole(bits, i - top, j) == 1
+                store_over(slopes.dz, i, j, slope(z, is_one, slopes.dy[i], model.compat), stop)
         for i in range(top, bottom if present(slopes.dx) else top):
-            combine(i, lengths[i - top], model.w, paths.slots, slopes.dz, slopes.dx, stop)
+            _combine(i, i - top, model.w, tile, slopes, stop)
     return -1
+
+
+@lru_cache(64)
+def _tile(depth: int, dtype: DType, table_bytes: int, is_default_tree: bool) -> Tile:
+    """The default tree's upper levels are the first rows of W, and each level has as many as all above it."""
+    paths = Paths(scratch(TILE, depth, np.int64), scratch(TILE, depth, np.int8))
+    far_steps = (table_bytes // CACHED).bit_length()
+    return Tile(
+        paths,
+        scratch(TILE, depth, np.int64),
+        scratch(TILE, depth, dtype),
+        scratch(1, TILE, np.int64),
+        scratch(1, TILE, dtype),
+        far_steps if is_default_tree or not far_steps else depth,
+    )
 
 
 class InTiles(AlongPaths):
     launcher: Threads
 
-    def run(self, kernel: Any, block: Block, *outputs: Any) -> Paths:
-        tree, paths, model = self.unpack(block)
-        depth = self.plan["L"]
-        self.launcher.run(write_path, len(block.rows), 24 * depth, tree, paths)
-        scratch = ((TILE, depth + LANES), self.plan.dtype), ((TILE,), np.int64)
-        row_bytes = (2 if self.plan.grad else 1) * depth * (self.plan["D"] * self.plan.dtype.itemsize + 64)
-        self.launcher.run(kernel, len(block.rows), row_bytes, model, paths, *outputs, scratch=scratch)
-        return paths
+    def run(self, kernel: Kernel, block: Block, *outputs: Any) -> None:
+        plan = self.plan
+        tree, model = self.unpack(block)
+        depth = plan["L"]
+        row_bytes = (2 if plan.grad else 1) * (depth + 2) * (plan["D"] * plan.dtype.itemsize + 64)
+        tile = _tile(depth, plan.dtype, model.w.nbytes, tree.table is None)
+        self.launcher.run(kernel, len(block.rows), row_bytes, model, tree, *outputs, tile)
 
 
 class Forward(InTiles):
@@ -162,10 +252,10 @@ class Forward(InTiles):
 class Gradient(InTiles):
     def __call__(self, block: Block) -> None:
         dz = self.launcher.empty((len(block.rows), self.plan["L"]), self.plan.dtype)
-        paths = self.run(gradient, block, Slopes(block.get("PreOut"), block["Out@GRAD"], dz, block.get("X@GRAD")))
-        self.add(
-            paths, dz, block["X"], leaf_order(paths.bits) if "PathCode" in block or "ClassPathCode" in block else None
-        )
+        paths = self.room_for_paths(block)
+        self.run(gradient, block, Slopes(block.get("PreOut"), block["Out@GRAD"], dz, block.get("X@GRAD")), paths)
+        is_custom = "PathCode" in block or "ClassPathCode" in block
+        self.add(paths, dz, block["X"], leaf_order(paths.bits) if is_custom else None)
 
 
 def leaf_order(bits: Array) -> Array:

@@ -37,7 +37,7 @@ from opcli.ops.job import Block
 
 def scores(i: int, tree: Tree, paths: Paths, model: Model, z: Matrix) -> bool:
     """Write the path, and z[i] without its bias. Two steps go at a time, so that more loads are in flight."""
-    bad = write_path(i, tree, paths)
+    bad = write_path(i, tree, paths, 0)
     depth = z.shape[1]
     team_barrier()  # so that each thread sees the steps that the others wrote
     for j in range(0, depth, 2):
@@ -104,13 +104,15 @@ class Forward(AlongPaths):
     def __call__(self, block: Block) -> None:
         shape = len(block.rows), self.plan["L"]
         pre_out = block["PreOut"] if "PreOut" in block else self.launcher.empty(shape, self.plan.dtype)  # z lies there
-        args = *self.unpack(block), block["Out"], pre_out
+        tree, model = self.unpack(block)
+        args = tree, self.room_for_paths(block), model, block["Out"], pre_out
         self.launcher.run_rows(forward, len(block.rows), (block["X"], block["W"]), *args, steps=2)
 
 
 class Gradient(AlongPaths):
     def __call__(self, block: Block) -> None:
-        tree, paths, model = self.unpack(block)
+        tree, model = self.unpack(block)
+        paths = self.room_for_paths(block)
         dx = block.get("X@GRAD")
         slopes = Slopes(
             block.get("PreOut"), block["Out@GRAD"], self.launcher.empty(paths.slots.shape, self.plan.dtype), dx

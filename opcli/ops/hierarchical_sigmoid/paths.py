@@ -46,16 +46,20 @@ class Slopes(NamedTuple):
     dx: Matrix
 
 
-def write_path(i: int, tree: Tree, paths: Paths) -> bool:
-    """Write row i's path. This checks every index, so the arithmetic checks none. A bad step is left out."""
+def write_path(i: int, tree: Tree, paths: Paths, first: int) -> bool:
+    """Write row i's path into `paths`, which begin with the row `first`.
+
+    This checks every index, so the arithmetic checks none. A bad step is left out.
+    """
+    at = i - first
     live = counts(tree.targets, i)
     path = tree.targets.labels[i, 0] if tree.classes else i
     depth = paths.slots.shape[1]
     bad = live and tree.classes > 0 and (path < 0 or path >= tree.classes)
     if bad or not live:
         for j in range(rank(), depth, team()):
-            paths.slots[i, j] = PADDING
-            paths.bits[i, j] = 0
+            paths.slots[at, j] = PADDING
+            paths.bits[at, j] = 0
     elif present(tree.table):
         for j in range(rank(), depth, team()):
             node = tree.table[path, j] + 0
@@ -63,13 +67,15 @@ def write_path(i: int, tree: Tree, paths: Paths) -> bool:
             wrong = node >= 0 and (
                 node >= tree.lookup.height or bit >> 1 != 0 or (j > 0 and tree.table[path, j - 1] < 0)
             )
-            paths.slots[i, j], paths.bits[i, j] = (ENDED, 0) if wrong or node < 0 else (locate(node, tree.lookup), bit)
+            paths.slots[at, j], paths.bits[at, j] = (
+                (ENDED, 0) if wrong or node < 0 else (locate(node, tree.lookup), bit)
+            )
             bad |= wrong
     else:
         position = (path + tree.classes) >> rank()
         for j in range(rank(), depth, team()):
-            paths.slots[i, j] = locate((position >> 1) - 1, tree.lookup) if position > 1 else ENDED
-            paths.bits[i, j] = position & 1
+            paths.slots[at, j] = locate((position >> 1) - 1, tree.lookup) if position > 1 else ENDED
+            paths.bits[at, j] = position & 1
             position >>= team()
     return bad
 
@@ -104,16 +110,17 @@ class AlongPaths(Pass[Any]):
         if self.is_summing:
             self.sums = self.launcher.row_sums(self.job.rows_held("W"), plan["D"], plan.dtype)
 
-    def unpack(self, block: Block) -> tuple[Tree, Paths, Model]:
+    def unpack(self, block: Block) -> tuple[Tree, Model]:
         plan = self.plan
-        shape = (len(block.rows), self.plan["L"])
-        empty = self.launcher.empty
         if "PathTable" in block:
             tree = Tree(block.targets, 0, block["PathTable"], block["PathCode"], self.lookup)
         else:
             tree = Tree(block.targets, plan["C"], block.get("ClassPathTable"), block.get("ClassPathCode"), self.lookup)
-        model = Model(block["X"], block["W"], block.get("Bias"), plan.compat)
-        return tree, Paths(empty(shape, np.int64), empty(shape, np.int8)), model
+        return tree, Model(block["X"], block["W"], block.get("Bias"), plan.compat)
+
+    def room_for_paths(self, block: Block) -> Paths:
+        shape = len(block.rows), self.plan["L"]
+        return Paths(self.launcher.empty(shape, np.int64), self.launcher.empty(shape, np.int8))
 
     def add(self, paths: Paths, dz: Any, x: Any, keys: Any = None) -> None:
         if self.is_summing:

@@ -55,7 +55,7 @@ def build(counts: Array) -> Tree:
     order = np.argsort(counts, kind="stable")
     edges, depths = np.zeros((2, 2 * classes - 1), np.int64)
     ascending = counts[order]
-    HOST.run_between(join, [0, classes - 1], order, ascending, np.zeros(classes - 1), edges, depths)
+    HOST.run(join, classes - 1, 0, order, ascending, np.zeros(classes - 1), edges, depths)
     return Tree(edges, depths)
 
 

@@ -1,57 +1,111 @@
 """sample-logits on the CPU: the drawn list in vectors, with its logits prefetched, and the gradient without atomics."""
 
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
-from opcli.kernels import LANES
+from opcli.host import Array, DType
+from opcli.kernels import LANES, Sample
 from opcli.kernels.launch import Threads
-from opcli.kernels.primitives import Matrix, load, prefetch, present, store_over, where
-from opcli.kernels.sampler import Drawn, expected_counts, is_label
+from opcli.kernels.primitives import (
+    Matrix,
+    as_row,
+    hidden,
+    load,
+    load_at,
+    log,
+    prefetch,
+    present,
+    store_over,
+    store_whole,
+    where,
+)
+from opcli.kernels.sampler import Drawn, Law, as_columns, draw, expected_count, is_label
 from opcli.kernels.scalars import tol, tol_vector
+from opcli.kernels.signature import scratch
 from opcli.kernels.targets import Targets
 from opcli.ops.job import Block
 from opcli.ops.sample_logits import portable
 from opcli.ops.sample_logits.portable import Classes, Results, class_at, record
-from opcli.ops.sampling import hit_penalty
+from opcli.ops.sampling import hit_penalty, sample_of
 
-AHEAD = 64  # entries that are prefetched at least
+AHEAD = 128  # cache lines that are prefetched at least
 
 
 class Columns(NamedTuple):
-    own: Drawn
-    """Each row's labels."""
+    law: Law
     listed: Drawn
-    ascending: Matrix
-    """The listed classes in the order in which they lie in a row."""
+    gathered: Matrix
+    """The listed classes alone, filled up to whole vectors."""
+    fetched: Matrix
+    """A row for each of those vectors. Together they are ascending columns on all the cache lines that are read."""
+    own: Matrix
+    """Scratch for the Q of the labels of LANES rows, and below it their log Q."""
 
 
-def from_list(start: int, stop: int, logits: Matrix, classes_of: Columns, penalty: float, out: Results) -> int:
-    own, listed, ascending = classes_of
-    labels = own.classes
-    true = own.classes.shape[1]
-    columns = out.logits.shape[1]
-    ahead = AHEAD // columns + 1
-    for i in range(start, stop):
-        for j in range(true):
-            if labels[i, j] < 0 or labels[i, j] >= logits.shape[1]:
-                return i
-            prefetch(logits, i + ahead, labels[min(i + ahead, stop - 1), j])
-            out.logits[i, j] = tol(logits[i, labels[i, j]] - own.log_q[i, j], out.logits)
-            record(out, i, j, labels[i, j], own.q[i, j])
-        for j in range(true, columns):
-            prefetch(logits, i + ahead, ascending[0, j])
-            out.logits[i, j] = logits[i, listed.classes[0, j]]
-        for j in range(true, columns, LANES):
-            classes = load(listed.classes, 0, j)
-            gathered = load(out.logits, i, j)
-            if present(out.samples):
-                store_over(out.samples, i, j, classes, stop)
-            if present(out.probabilities):
-                store_over(out.probabilities, i, j, load(listed.q, 0, j), stop)
-            masked = where(is_label(classes, Targets(labels, -1), i), gathered - penalty, gathered)
-            store_over(out.logits, i, j, tol_vector(masked - load(listed.log_q, 0, j)), stop)
+def _write_listed(
+    i: int, logits: Matrix, labels: Matrix, columns: Columns, penalty: float, out: Results, stop: int
+) -> None:
+    _, listed, gathered, fetched, _ = columns
+    ahead = AHEAD // (len(fetched) * fetched.shape[1]) + 1
+    for vector in range(len(fetched)):
+        for k in range(fetched.shape[1]):
+            prefetch(logits, i + ahead, fetched[vector, hidden(k)])
+        j = labels.shape[1] + vector * LANES
+        classes = load(listed.classes, 0, j)
+        values = load_at(logits, i, gathered, vector * LANES)
+        if present(out.samples):
+            store_over(out.samples, i, j, classes, stop)
+        if present(out.probabilities):
+            store_over(out.probabilities, i, j, load(listed.q, 0, j), stop)
+        masked = where(is_label(classes, Targets(labels, -1), i), values - penalty, values)
+        store_over(out.logits, i, j, tol_vector(masked - load(listed.log_q, 0, j)), stop)
+
+
+def from_list(
+    start: int, stop: int, logits: Matrix, labels: Matrix, columns: Columns, penalty: float, out: Results
+) -> int:
+    own = columns.own
+    flat = as_row(labels)
+    true = labels.shape[1]
+    for top in range(start, stop, LANES):
+        bottom = min(top + LANES, stop)
+        for at in range(0, (bottom - top) * true, LANES):
+            q = expected_count(load(flat, 0, top * true + at), columns.law)
+            store_whole(own, 0, at, q)
+            store_whole(own, 1, at, log(q))
+        for i in range(top, bottom):
+            _write_listed(i, logits, labels, columns, penalty, out, stop)
+            for j in range(true):
+                label = labels[i, j]
+                if label < 0 or label >= logits.shape[1]:
+                    return i
+                prefetch(logits, i + LANES, labels[min(i + LANES, len(labels) - 1), j])
+                at = (i - top) * true + j
+                out.logits[i, j] = tol(logits[i, label] - own[1, at], out.logits)
+                record(out, i, j, label, own[0, at])
     return -1
+
+
+def _in_rows(values: Array, rows: int, width: int) -> Array:
+    """The last value fills what is left."""
+    return values.take(np.arange(rows * width), mode="clip").reshape(rows, width)
+
+
+@lru_cache(2)
+def _columns(sample: Sample, true: int, dtype: DType, itemsize: int) -> Columns:
+    classes, law = draw(sample)
+    vectors = -(-sample.size // LANES)
+    each_line = 64 // itemsize
+    lines = np.arange(0, sample.classes, each_line) if sample.classes < each_line * sample.size else np.sort(classes)
+    return Columns(
+        law=law,
+        listed=as_columns(sample, true, true + sample.size, dtype),
+        gathered=_in_rows(classes, vectors, LANES),
+        fetched=_in_rows(lines, vectors, -(-len(lines) // vectors)),
+        own=scratch(2, LANES * true, dtype),
+    )
 
 
 def scatter(start: int, stop: int, classes: Classes, dy: Matrix, dx: Matrix, sums: Matrix) -> int:
@@ -73,14 +127,18 @@ def scatter(start: int, stop: int, classes: Classes, dy: Matrix, dx: Matrix, sum
 
 
 class Forward(portable.Forward):
+    def prepare(self) -> None:
+        if "CustomizedSamples" in self.plan.inputs:
+            super().prepare()
+
     def __call__(self, block: Block) -> None:
-        if self.own != "Labels":
+        if "CustomizedSamples" in block:
             return super().__call__(block)
-        plan = self.plan
+        logits = block["Logits"]
         labels = block["Labels"]
-        own = Drawn(labels, *expected_counts(self.launcher, self.law, labels, plan.dtype))
-        args = Columns(own, self.listed, np.sort(self.listed.classes)), hit_penalty(plan)
-        self.launcher.run(from_list, len(labels), 80 * plan["NT+S"], block["Logits"], *args, self.results(block))
+        columns = _columns(sample_of(self.job), labels.shape[1], self.plan.dtype, logits.itemsize)
+        args = logits, labels, columns, hit_penalty(self.plan), self.results(block)
+        self.launcher.run(from_list, len(labels), 512 + 80 * columns.gathered.size, *args)
 
 
 class Gradient(portable.Sampling):
@@ -90,5 +148,5 @@ class Gradient(portable.Sampling):
         dy = block["SampledLogits@GRAD"]
         dx = block["Logits@GRAD"]
         row_bytes = 64 * dy.shape[1] + dx.shape[1] * dx.itemsize
-        sums = ((dx.shape[1],), np.float64)
-        self.launcher.run(scatter, len(dx), row_bytes, self.classes(block), dy, dx, scratch=[sums])
+        sums = scratch(dx.shape[1], 1, np.float64)
+        self.launcher.run(scatter, len(dx), row_bytes, self.classes(block), dy, dx, sums)

@@ -8,10 +8,10 @@ import numpy as np
 from opcli.kernels import HUGE
 from opcli.kernels.launch import Launcher
 from opcli.kernels.primitives import Matrix, atomic_add, present, rank, team, type_of
-from opcli.kernels.sampler import Drawn, as_columns, expected_counts
+from opcli.kernels.sampler import Drawn, as_columns, draw, expected_counts
 from opcli.kernels.scalars import tol
 from opcli.ops.job import Block, Pass
-from opcli.ops.sampling import drawn
+from opcli.ops.sampling import sample_of
 
 
 class Results(NamedTuple):
@@ -88,12 +88,14 @@ class Sampling(Pass[Any]):
 
     def prepare(self) -> None:
         plan = self.plan
-        self.own = next(name for name in ("Samples", "CustomizedSamples", "Labels") if name in plan.inputs)
+        inputs = plan.inputs
+        self.own = (
+            "Samples" if "Samples" in inputs else "CustomizedSamples" if "CustomizedSamples" in inputs else "Labels"
+        )
         if self.own == "Labels":
-            classes, self.law = drawn(self.job)
-            self.listed = Drawn(
-                *map(self.launcher.put, as_columns(classes, self.law, plan["NT"], plan["NT+S"], plan.dtype))
-            )
+            self.sample = sample_of(self.job)
+            self.law = draw(self.sample)[1]
+            self.listed = Drawn(*map(self.launcher.put, as_columns(self.sample, plan["NT"], plan["NT+S"], plan.dtype)))
 
     def classes(self, block: Block) -> Classes:
         return Classes(block[self.own], self.listed.classes, block.get("Labels"))

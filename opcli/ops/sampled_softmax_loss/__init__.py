@@ -22,7 +22,7 @@ def infer(specs: Specs) -> Inferred:
 
 def table_rows(job: Job, block: Block) -> Array:
     labels, ignored = block.targets
-    return np.append(labels[labels != ignored], drawn(job)[0])
+    return np.append(labels[labels != ignored], drawn(job))
 
 
 OPERATOR = as_loss(

@@ -27,13 +27,13 @@ from opcli.kernels.primitives import (
     type_of,
     where,
 )
-from opcli.kernels.sampler import as_columns, expected_counts, is_label
+from opcli.kernels.sampler import as_columns, draw, expected_counts, is_label
 from opcli.kernels.scalars import team_sum, tol, tol_vector
 from opcli.kernels.softmax import run_softmax, softmax_gradient, softmax_loss
 from opcli.kernels.tables import Picks, RowIndex, gather, locate, row_index
 from opcli.kernels.targets import BAD, Targets, counted_labels, counts
 from opcli.ops.job import Block, Pass
-from opcli.ops.sampling import drawn, hit_penalty
+from opcli.ops.sampling import hit_penalty, sample_of
 
 ALIGNED = 8  # a panel's columns are a multiple of this, for the sake of vectors and of the product
 
@@ -143,12 +143,13 @@ class InPanels(Pass[Launcher]):
         plan = self.plan
         launcher = self.launcher
         held = self.job.table_rows.get("W")
-        classes, self.law = drawn(self.job)
+        sample = sample_of(self.job)
+        self.law = draw(sample)[1]
         columns = plan["NT+S"] + -plan["NT+S"] % ALIGNED
         memory.require(
             columns * (plan["D"] + 1) * (plan.dtype.itemsize + (12 if plan.grad else 0)), "the sampled part of W"
         )
-        listed = as_columns(classes, self.law, plan["NT"], columns, plan.dtype)
+        listed = as_columns(sample, plan["NT"], columns, plan.dtype)
         self.slots = (
             listed.classes[0]
             if held is None

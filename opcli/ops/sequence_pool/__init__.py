@@ -48,8 +48,10 @@ def merge(plan: Plan, pieces: Sequence[Mapping[str, Array]]) -> dict[str, Array]
 
 
 def pooling(specs: Specs, counted_from: tuple[str, ...]) -> Inferred:
-    """A census is taken if there are inputs to take it from."""
+    """A census is taken if there are inputs to take it from. A forward sum counts its rows as it goes."""
     is_max = specs.attrs["pooltype"] == "MAX"
+    if counted_from and specs.attrs["pooltype"] in ROOTS and not specs.grad:
+        return Inferred(omitted=["MaxIndex"])
     return Inferred(
         dtypes={"MaxIndex": specs.row_type},
         omitted=[] if is_max else ["MaxIndex"],

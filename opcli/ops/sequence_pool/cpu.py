@@ -1,52 +1,77 @@
-"""sequence-pool on the CPU. Threads share the rows, not the sequences."""
+"""sequence-pool on the CPU."""
 
-from typing import Any
-
-import numpy as np
-
-from opcli.kernels import LANES
-from opcli.kernels.launch import LEAST_SHARED, Threads
+from opcli.kernels import LANES, native
+from opcli.kernels.launch import Threads
+from opcli.kernels.primitives import Matrix, any_of, count_of, first_of, last_of, load, positions
+from opcli.kernels.signature import scratch
+from opcli.kernels.tiles import strip_lanes
 from opcli.ops.job import Block
 from opcli.ops.sequence_pool import ROOTS, passes
-from opcli.ops.sequence_pool.cpu_kernels import add, add_narrow, maximum, spread
-from opcli.ops.sequence_pool.passes import Census
-from opcli.ops.sequence_pool.rows import Cut, Pooled, Rows, Rule
+from opcli.ops.sequence_pool.cpu_maxima import maximum
+from opcli.ops.sequence_pool.cpu_spread import Streamed, spread
+from opcli.ops.sequence_pool.cpu_sums import add
+from opcli.ops.sequence_pool.rows import COUNT, FIRST, LAST, Cut, Pooled, Rows, Rule, bounds, span
 
-__all__ = ["Census", "Forward", "Gradient"]
 PIECE = 1 << 17  # entries
 LONG = 8  # pieces
+WORTH_COMPILING = 1 << 14  # entries; all smaller blocks share two variants of a kernel
 TILE = 4096  # entries
 
 
-def cuts_by_rows(cpu: Threads, cut: Cut, row_bytes: int) -> list[int]:
-    """Ranges of items with about equal rows, and none with too many empty sequences."""
-    rows = [cut.first + row for row in cpu.cuts(cut.rows, row_bytes)[1:-1]]
-    sequences = {*np.searchsorted(cut.offsets[:-1], rows).tolist(), *cpu.cuts(len(cut.offsets) - 1, row_bytes)}
-    return [*cpu.cuts(cut.slots, cut.tile * row_bytes / 2)[:-1], *sorted(cut.slots + each for each in sequences)]
+def count_mask(s: int, mask: Matrix, cut: Cut, census: Matrix) -> bool:
+    """As `take_census`, for whole sequences with a mask alone, which is one row here."""
+    count = 0
+    first = last = -1
+    bad = False
+    begin, end = bounds(cut, s)
+    for r in range(begin, end, LANES):
+        entries = load(mask, 0, r)
+        inside = positions(mask) < min(end - r, LANES)
+        live = (entries != 0) & inside
+        bad |= any_of(live & (entries != 1))
+        found = count_of(live)
+        first = cut.first + r + first_of(live) if (count == 0) & (found > 0) else first
+        last = cut.first + r + last_of(live) if found else last
+        count += found
+    census[s, COUNT] = count
+    census[s, FIRST] = first
+    census[s, LAST] = last
+    return bad
+
+
+def has_piece(slot: int, cut: Cut) -> bool:
+    return span(cut, slot)[0] >= 0
+
+
+class Census(passes.Census):
+    def __call__(self, block: Block) -> None:
+        if "Ids" in block or block.continued or block.unfinished:
+            return super().__call__(block)
+        census = block["Census"]
+        size = 8 * len(block.rows) / len(census) + 128
+        self.launcher.run(count_mask, len(census), size, block["Mask"].reshape(1, -1), self.cut(block), census)
 
 
 class Forward(passes.Forward):
     launcher: Threads
+    counts_rows = True
 
     def tiling(self, width: int) -> tuple[int, int]:
         tile = max(PIECE // max(width, 1), 32)
         return tile, LONG * tile
 
-    def reduce(self, rows: Rows, cut: Cut, rule: Rule, out: Pooled, pieces: Pooled, owners: Any) -> None:
+    def may_have_pieces(self, cut: Cut) -> bool:
+        return native.call(has_piece, 0, cut.slots, (cut,)) != native.DONE
+
+    def reduce(self, rows: Rows, cut: Cut, rule: Rule, out: Pooled, pieces: Pooled) -> None:
         width = out.values.shape[1]
-        args = (rows, cut, rule, out, pieces, owners)
-        kernel: Any = add if width > LANES else add_narrow
-        scratch: list[Any] = [((1, width + 2 * LANES), np.float64)]
-        if rule.roots < 0:
-            kernel = maximum
-            scratch = [((1, width + LANES), dtype) for dtype in (out.values.dtype, np.int32)]
-        elif width <= LANES:
-            args += (rows.values.reshape(1, -1),)  # type: ignore[assignment]
-        row_bytes = width * out.values.itemsize + 16
-        items = cut.slots + len(out.values)
-        if (cut.rows + items) * row_bytes < 2 * LEAST_SHARED:  # these loops are the quickest for their bytes
-            return self.launcher.run(kernel, items, 0, *args, scratch=scratch)
-        self.launcher.run_between(kernel, cuts_by_rows(self.launcher, cut, row_bytes), *args, scratch=scratch)
+        row_bytes = width * rows.values.itemsize + 64
+        kernel = maximum if rule.roots < 0 else add
+        lane_bytes = out.values.itemsize + (8 if rule.roots < 0 else 0)
+        lanes = strip_lanes(width if cut.rows * width >= WORTH_COMPILING else min(width, 2 * LANES), lane_bytes)
+        self.launcher.run(kernel, cut.rows + len(out.values), row_bytes, rows, cut, rule, out, lanes=lanes)
+        if pieces.owners is not None:
+            self.launcher.run(kernel, cut.slots, cut.tile * row_bytes / 2, rows, cut, rule, pieces, lanes=lanes)
 
 
 class Gradient(passes.Pooling):
@@ -58,6 +83,6 @@ class Gradient(passes.Pooling):
         if roots is None:
             return self.route(block, dx)
         rows = max(TILE // max(dx.shape[1], 1), 1)
-        args = block.get("Mask"), self.cut(block, rows), roots, block["Out@GRAD"], dx.reshape(1, -1)
-        tile = (1, rows * dx.shape[1] + LANES), dx.dtype
-        self.launcher.run(spread, len(dx), dx.shape[1] * dx.itemsize + 16, *args, scratch=[tile])
+        out = Streamed(dx.reshape(1, -1), scratch(1, rows * dx.shape[1] + LANES, dx.dtype))
+        args = block.get("Mask"), self.cut(block, rows), roots, block["Out@GRAD"], out
+        self.launcher.run(spread, len(dx), dx.shape[1] * dx.itemsize + 16, *args)

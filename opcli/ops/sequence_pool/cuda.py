@@ -28,8 +28,8 @@ def _fetch(rows: Rows, r: int, end: int, c: int, nothing: Vector) -> tuple[Vecto
     return load(rows.values, row, c) * rows.weights[r, 0] if present(rows.weights) else load(rows.values, row, c), False
 
 
-def add(item: int, rows: Rows, cut: Cut, rule: Rule, out: Pooled, pieces: Pooled, owners: Matrix) -> bool:
-    s, begin, end = claim(cut, item, owners)
+def add(item: int, rows: Rows, cut: Cut, rule: Rule, out: Pooled, pieces: Pooled) -> bool:
+    s, begin, end = claim(cut, item, pieces.owners)
     real = type_of(out.values)
     bad = False
     for c in range(rank() * LANES, out.values.shape[1] if s >= 0 else 0, team() * LANES):
@@ -55,8 +55,8 @@ def _higher(best: Vector, place: Vector, value: Vector, r: int, nan_wins: bool) 
     return where(better, value, best), where(better, r, place)
 
 
-def maximum(item: int, rows: Rows, cut: Cut, rule: Rule, out: Pooled, pieces: Pooled, owners: Matrix) -> bool:
-    s, begin, end = claim(cut, item, owners)
+def maximum(item: int, rows: Rows, cut: Cut, rule: Rule, out: Pooled, pieces: Pooled) -> bool:
+    s, begin, end = claim(cut, item, pieces.owners)
     bad = False
     for c in range(rank() * LANES, out.values.shape[1] if s >= 0 else 0, team() * LANES):
         head = end_row(cut, s, False) - cut.first
@@ -105,10 +105,10 @@ class Forward(passes.Forward):
     def tiling(self, width: int) -> tuple[int, int]:
         return TILE, TILE
 
-    def reduce(self, rows: Rows, cut: Cut, rule: Rule, out: Pooled, pieces: Pooled, owners: Any) -> None:
+    def reduce(self, rows: Rows, cut: Cut, rule: Rule, out: Pooled, pieces: Pooled) -> None:
         teams = _shape_of_teams(self.launcher, out.values, rows.values, out.chosen)
         kernel = maximum if rule.roots < 0 else add
-        self.launcher.run(kernel, cut.slots + len(out.values), 0, rows, cut, rule, out, pieces, owners, **teams)
+        self.launcher.run(kernel, cut.slots + len(out.values), 0, rows, cut, rule, out, pieces, **teams)
 
 
 class Gradient(passes.Pooling):

@@ -30,7 +30,7 @@ from opcli.ops.sequence_pool.rows import (
 )
 
 NOWHERE = 2**62
-NOT_POOLED = Pooled(None, None)
+NOT_POOLED = Pooled(None)
 
 
 def take_census(s: int, rows: Rows, cut: Cut, carried: Matrix, census: Matrix) -> bool:
@@ -88,13 +88,11 @@ def _slot_of(first: int, piece: int) -> int:
     return first if piece == 0 else (first & -2) + 2 * piece
 
 
-def merge_sums(
-    item: int, cut: Cut, rule: Rule, owners: Matrix, pieces: Pooled, carries: Any, out: Pooled, step: int
-) -> None:
+def merge_sums(item: int, cut: Cut, rule: Rule, pieces: Pooled, carries: Any, out: Pooled, step: int) -> None:
     """Over the slots, and in each over `step` ranges of columns. `carries` is what comes in, and what goes on."""
     slot = item // step
     before, after = carries
-    s, count = _pieces(cut, owners, slot)
+    s, count = _pieces(cut, pieces.owners, slot)
     for c in range(item % step, out.values.shape[1] if s >= 0 else 0, step):
         total = 0.0
         for piece in range(rank(), count, team()):
@@ -114,14 +112,12 @@ def _better(value: Any, row: int, other: Any, other_row: int) -> tuple[Any, int]
     return (other, other_row) if row < 0 or (other_row >= 0 and wins) else (value, row)
 
 
-def merge_maxima(
-    item: int, cut: Cut, rule: Rule, owners: Matrix, pieces: Pooled, carries: Any, out: Pooled, step: int
-) -> None:
+def merge_maxima(item: int, cut: Cut, rule: Rule, pieces: Pooled, carries: Any, out: Pooled, step: int) -> None:
     """As `merge_sums`, for maxima and their rows."""
     slot = item // step
     before, after = carries
     real = type_of(out.values)
-    s, count = _pieces(cut, owners, slot)
+    s, count = _pieces(cut, pieces.owners, slot)
     for c in range(item % step, out.values.shape[1] if s >= 0 else 0, step):
         best = real(-math.inf)
         row = -1
@@ -197,7 +193,9 @@ class Pooling(Pass[Any]):
 
 class Census(Pooling):
     def __call__(self, block: Block) -> None:
-        census = block["Census"]
+        self.take(block, block["Census"])
+
+    def take(self, block: Block, census: Any) -> None:
         mean = len(block.rows) // len(block.sequences)
         args = self.rows(block), self.cut(block), self.carried, census
         self.launcher.run(take_census, len(census), 16 * mean + 32, *args, team=self.launcher.team_for(mean // 4, 256))
@@ -205,11 +203,27 @@ class Census(Pooling):
 
 
 class Forward(Pooling):
+    counts_rows = False
+    """The kernel for sums counts the rows of a short sequence itself, so only pieces need a census."""
+    _counter: Census | None = None
+
+    def _census(self, block: Block) -> Any:
+        """The rows that count so far, or None if all do. A sequence's last block has its full count."""
+        if "Mask" not in block and self.plan.attrs.get("padding_idx") is None:
+            return None
+        self._counter = self._counter or Census(self.job, self.launcher)
+        self._counter.take(block, census := self.launcher.empty((len(block.sequences), 3), np.int64))
+        return census
+
     def tiling(self, width: int) -> tuple[int, int]:
         """The rows of a tile, and of the longest sequence that is not cut. They follow from the width alone."""
         raise NotImplementedError
 
-    def reduce(self, rows: Rows, cut: Cut, rule: Rule, out: Pooled, pieces: Pooled, owners: Any) -> None:
+    def may_have_pieces(self, cut: Cut) -> bool:
+        """Whether a sequence of the block may be pooled in pieces."""
+        return True
+
+    def reduce(self, rows: Rows, cut: Cut, rule: Rule, out: Pooled, pieces: Pooled) -> None:
         """Pool each short sequence into `out` and each piece into `pieces`, and note each slot's sequence."""
         raise NotImplementedError
 
@@ -228,21 +242,24 @@ class Forward(Pooling):
         cut = self.cut(block, *self.tiling(width))
         rule = Rule(ROOTS.get(pooltype, -1), pad, not plan.compat)
         out = Pooled(values, block.get("MaxIndex"))
-        if not cut.slots:
-            return self.reduce(rows, cut, rule, out, NOT_POOLED, None)
+        has_pieces = cut.slots and self.may_have_pieces(cut)
+        if (has_pieces or not self.counts_rows) and rule.roots >= 0:
+            cut = cut._replace(census=self._census(block))
+        if not has_pieces:
+            return self.reduce(rows, cut, rule, out, NOT_POOLED)
 
         def room(count: int, sums: Any) -> Pooled:
             if pooltype == "MAX":
                 return Pooled(launcher.empty((count, width), plan.dtype), launcher.empty((count, width), np.int64))
-            return Pooled(launcher.empty((count, width), sums), None)
+            return Pooled(launcher.empty((count, width), sums))
 
         # A GPU sums a piece, which is short, in the job's own type.
         pieces = room(cut.slots, np.float64 if launcher.module == "cpu" else plan.dtype)
-        owners = launcher.empty((cut.slots,), np.int64)
+        pieces = pieces._replace(owners=launcher.empty((cut.slots,), np.int64))
         before = self.carried or NOT_POOLED
         self.carried = room(1, np.float64) if block.unfinished else NOT_POOLED
-        self.reduce(rows, cut, rule, out, pieces, owners)
+        self.reduce(rows, cut, rule, out, pieces)
         size = launcher.team_for(cut.slots // 16)
         step = max(min(width, (1 << 21) // (cut.slots * size)), 1) if size > 1 else 1
-        args = cut, rule, owners, pieces, (before, self.carried), out, step
+        args = cut, rule, pieces, (before, self.carried), out, step
         launcher.run(merge_maxima if pooltype == "MAX" else merge_sums, cut.slots * step, 0, *args, team=size)

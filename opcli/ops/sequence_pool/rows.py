@@ -9,6 +9,8 @@ slots for pieces, and the cut needs no list that the host would have to make fro
 import math
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from opcli.kernels.primitives import Matrix, present, rank
 from opcli.kernels.scalars import last_at_most
 from opcli.kernels.tables import RowIndex, locate
@@ -43,10 +45,13 @@ class Cut(NamedTuple):
 
 
 class Pooled(NamedTuple):
-    """Results for sequences or for pieces. `chosen`, the rows that the maxima came from, may be None."""
+    """Results for sequences or for pieces."""
 
     values: Matrix
-    chosen: Matrix
+    chosen: Matrix = None
+    """The rows that the maxima came from, if they are wanted."""
+    owners: Matrix = None
+    """For pieces: each slot's sequence, or −1."""
 
 
 class Rule(NamedTuple):
@@ -58,14 +63,14 @@ class Rule(NamedTuple):
 
 def source(rows: Rows, r: int) -> int:
     """The row of `rows.values` for row r of the block; or LEFT_OUT, or BAD."""
-    if present(rows.mask) and rows.mask[r, 0] == 0:
+    if present(rows.mask) and rows.mask[r] == 0:
         return LEFT_OUT
     if not present(rows.ids):
         return r
-    wanted = rows.ids[r, 0] + 0
+    wanted = rows.ids[r]
     if wanted == rows.padding:
         return LEFT_OUT
-    return locate(wanted, rows.lookup) if 0 <= wanted < rows.lookup.height else BAD
+    return locate(wanted, rows.lookup) if np.uint64(wanted) < np.uint64(rows.lookup.height) else BAD
 
 
 def bounds(cut: Cut, s: int) -> tuple[int, int]:

@@ -1,48 +1,136 @@
-"""softmax-cross-entropy on the CPU. Narrow rows would leave most lanes idle, so there each lane takes a row."""
+"""softmax-cross-entropy on the CPU.
+
+With one label the loss is log1p(Σ exp(x − x[label])) over the other classes. That needs no maximum, so it takes one
+pass, and it keeps its digits however confident the row is. A row whose sum is too large goes the general way.
+"""
 
 import math
+from functools import lru_cache
+from typing import NamedTuple
 
+import numpy as np
+
+from opcli.host import DType
 from opcli.kernels import LANES
 from opcli.kernels.launch import Threads
-from opcli.kernels.primitives import Matrix, cast, exp_nonpositive, load_whole, log1p, store, where
+from opcli.kernels.primitives import (
+    Matrix,
+    Vector,
+    any_of,
+    as_row,
+    cast,
+    exp_moderate,
+    first_of,
+    hidden,
+    lane,
+    load,
+    load_whole,
+    log1p,
+    positions,
+    prefetch_vector,
+    store_first,
+    store_whole,
+    total,
+    type_of,
+    where,
+)
+from opcli.kernels.signature import scratch
+from opcli.kernels.softmax import PART, softmax_loss
 from opcli.kernels.targets import Targets
+from opcli.kernels.tiles import add_up_rows
 from opcli.ops.job import Block
 from opcli.ops.softmax_cross_entropy import portable
 from opcli.ops.softmax_cross_entropy.portable import Gradient
 
 __all__ = ["Forward", "Gradient"]
-NARROW = 5 * LANES  # columns
+CAP = 70.0  # of a difference of logits
+TOO_LARGE = 1e30  # a little under exp(CAP)
+NARROW = 4 * LANES  # columns
+TILE = 4 * LANES  # rows whose sums are taken before their logarithms
+AHEAD = 4096  # entries
 
 
-def narrow_loss(start: int, stop: int, x: Matrix, targets: Targets, loss: Matrix, tile: Matrix) -> int:
-    """Over groups of LANES rows, which `tile` holds transposed, followed by their logits at the labels.
+class Tile(NamedTuple):
+    sums: Matrix
+    """One row of TILE entries."""
+    terms: Matrix
+    """[TILE, K], for narrow rows alone."""
 
-    `loss` is one row. A row that does not count becomes one whose loss is 0.
-    """
+
+def _capped(differences: Vector) -> Vector:
+    return where(differences > CAP, CAP, differences)
+
+
+def _added(sums: Vector, differences: Vector, is_label: Vector) -> Vector:
+    return where(is_label, sums, sums + exp_moderate(_capped(differences)))
+
+
+def _wide_sum(x: Matrix, i: int, label: int) -> float:
+    """It is NaN unless x[label] is finite."""
+    own = x[i, label]
+    rest = own * 0.0
+    sums = cast(0, x)
+    c = 0
+    while c + LANES < x.shape[1]:
+        prefetch_vector(x, i, c + AHEAD)
+        sums = _added(sums, load_whole(x, i, c) - own, positions(x) == label - c)
+        c += LANES
+        if c & (PART - 1) == 0:
+            rest += total(sums)
+            sums = cast(0, x)
+    prefetch_vector(x, i, c + AHEAD)
+    return rest + total(_added(sums, load(x, i, c, -math.inf) - own, positions(x) == label - c))
+
+
+def _narrow_sums(top: int, count: int, x: Matrix, targets: Targets, tile: Tile) -> None:
+    """The exponentials go through the tile as one row, so that no lane is idle."""
+    terms = tile.terms
+    real = type_of(terms)
     width = x.shape[1]
-    for first in range(start * LANES, stop * LANES, LANES):
-        for k in range(LANES):
-            label = targets.labels[first + k, 0] if first + k < len(x) else targets.ignored
-            if label == targets.ignored:
-                for c in range(width + 1):
-                    tile[c, k] = -math.inf if 0 < c < width else 0.0
-                continue
-            if label < 0 or label >= width:
-                return first + k
-            for c in range(width):
-                tile[c, k] = x[first + k, c]
-            tile[width, k] = x[first + k, label]
-        top = cast(-math.inf, tile)
-        others = cast(0, tile)
-        ties = cast(-1, tile)
-        for c in range(width):
-            top = where(load_whole(tile, c, 0) > top, load_whole(tile, c, 0), top)
-        for c in range(width):
-            value = load_whole(tile, c, 0)
-            others += where(value == top, 0, exp_nonpositive(value - top))
-            ties += cast(value == top, tile)
-        store(loss, 0, first, top - load_whole(tile, width, 0) + log1p(others + ties))
+    flat = as_row(x)
+    for k in range(count):
+        label = targets.labels[top + k]
+        own = real(0) if label == targets.ignored else x[top + k, label]
+        c = 0
+        while c < width:
+            prefetch_vector(x, top + k, c + AHEAD)
+            store_whole(terms, k, c, load(flat, 0, (top + k) * width + c) - own)
+            c = hidden(c + LANES)
+        if label != targets.ignored:
+            terms[k, label] = own * real(0) - real(math.inf)
+    for at in range(0, count * width, LANES):
+        store_whole(terms, 0, at, exp_moderate(_capped(load_whole(terms, 0, at))))
+    add_up_rows(terms, count, tile.sums)
+
+
+def loss_from_label(start: int, stop: int, x: Matrix, targets: Targets, loss: Matrix, tile: Tile) -> int:
+    labels = as_row(targets.labels)
+    for top in range(start, stop, TILE):
+        count = min(TILE, stop - top)
+        for k in range(0, count, LANES):
+            some = cast(load(labels, 0, top + k), np.int64)
+            is_bad = ((some < 0) | (some >= x.shape[1])) & (some != targets.ignored) & (positions(x) < count - k)
+            if any_of(is_bad):
+                return top + k + first_of(is_bad)
+        if 0 < x.shape[1] <= NARROW:
+            _narrow_sums(top, count, x, targets, tile)
+        else:
+            for k in range(count):
+                if labels[top + k] != targets.ignored:
+                    tile.sums[k] = _wide_sum(x, top + k, labels[top + k])
+        for k in range(0, count, LANES):
+            is_live = (cast(load(labels, 0, top + k), np.int64) != targets.ignored) & (positions(x) < count - k)
+            sums = where(is_live, load_whole(tile.sums, 0, k), 0)
+            store_first(loss, 0, top + k, log1p(sums), count - k)
+            for i in range(top + k, min(top + k + LANES, stop) if any_of(~(sums < TOO_LARGE)) else 0):
+                if not lane(sums, i - top - k) < TOO_LARGE:
+                    softmax_loss(i, x, targets, loss)
     return -1
+
+
+@lru_cache(64)
+def _tile(width: int, dtype: DType) -> Tile:
+    return Tile(scratch(1, TILE, dtype), scratch(TILE, width if width <= NARROW else 0, dtype))
 
 
 class Forward(portable.Forward):
@@ -50,9 +138,7 @@ class Forward(portable.Forward):
 
     def __call__(self, block: Block) -> None:
         x = block["Logits"]
-        width = self.plan["K"]
-        if width > NARROW or self.plan.attrs["soft_label"] or self.plan["NT"] != 1:
+        if self.plan.attrs["soft_label"] or block["Label"].shape[1] != 1 or x.shape[1] >= 2**31:
             return super().__call__(block)
-        args = (x, block.targets, block["Loss"].reshape(1, -1))
-        tile = ((width + 1, LANES), self.plan.dtype)
-        self.launcher.run(narrow_loss, self.launcher.vectors(len(x)), LANES * (64 + 16 * width), *args, scratch=[tile])
+        tile = _tile(x.shape[1], self.plan.dtype)
+        self.launcher.run(loss_from_label, len(x), 256 + 8 * x.shape[1], x, block.targets, block["Loss"], tile)

@@ -1,0 +1,54 @@
+"""The primitives that read and write strips. `kernels/primitives.py` says what each does."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from numba.core import cgutils, types
+from numba.extending import intrinsic
+
+from opcli.kernels import LANES
+from opcli.kernels.compiler.matrix import address, widen
+from opcli.kernels.compiler.memory import INDICES, load_part, storing
+from opcli.kernels.compiler.vector import I64, Vector, coerce, parts_of
+
+
+def _least(builder: Any, a: Any, b: Any) -> Any:
+    return builder.select(builder.icmp_signed("<", a, b), a, b)
+
+
+def _pointers(builder: Any, matrix: Any, args: Any) -> Iterator[Any]:
+    """For the arguments (array, row, column), a pointer to each part of the strip."""
+    width = builder.extract_value(args[0], 2)
+    start = _least(builder, args[2], builder.sub(width, _least(builder, width, I64(matrix.lanes))))
+    first = address(builder, matrix, args[0], args[1], start)
+    parts = matrix.lanes // LANES
+    for part in range(parts):
+        offset = I64(part * LANES)
+        if part >= 2 * parts // 3:
+            offset = _least(builder, offset, builder.sub(width, I64(LANES)))
+        yield builder.bitcast(builder.gep(first, [offset]), Vector(matrix.raw, LANES).llvm.as_pointer())
+
+
+@intrinsic
+def load_strip(typing: Any, array: Any, row: Any, column: Any) -> Any:
+    result = Vector(array.dtype, array.lanes)
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        if array.lanes <= LANES:
+            return load_part(context, builder, signature, args)
+        raws = (builder.load(pointer, align=array.itemsize) for pointer in _pointers(builder, array, args))
+        return widen(context, builder, array, cgutils.pack_array(builder, list(raws)))
+
+    return result(array, *INDICES), emit
+
+
+@intrinsic
+def store_strip(typing: Any, array: Any, row: Any, column: Any, value: Any, stop: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        if array.lanes <= LANES:
+            return storing(True)(context, builder, signature, args)
+        for part, pointer in zip(parts_of(builder, args[3]), _pointers(builder, array, args), strict=True):
+            stored = coerce(context, builder, part, Vector(value.dtype, LANES), Vector(array.dtype, LANES))
+            builder.store(stored, pointer, array.itemsize)
+
+    return types.void(array, *INDICES, value, types.int64), emit

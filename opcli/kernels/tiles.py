@@ -1,0 +1,31 @@
+"""What the CPU's kernels keep close at hand: a strip of a row in registers, or a tile of short rows in scratch."""
+
+from functools import lru_cache
+
+from opcli.kernels import LANES, native
+from opcli.kernels.primitives import Matrix, hidden, load, load_whole, totals
+
+STRIPS = 16, 32, 48, 64, 96, 128, 160, 192, 256
+"""The lanes that a kernel on strips may be compiled for. From 48 on, none is over 1.5 times the one before it."""
+
+
+@lru_cache(256)
+def strip_lanes(width: int, lane_bytes: int) -> int:
+    """The lanes that cover a row in the fewest strips, if each lane takes so many bytes of the registers."""
+    room = 16 * 64 if native.has_feature("avx512f") else 12 * 32
+    allowed = [lanes for lanes in STRIPS if lanes * lane_bytes <= room or lanes <= 2 * LANES]
+    strips = max(-(-width // allowed[-1]), 1)
+    return next(lanes for lanes in allowed if lanes * strips >= width)
+
+
+def add_up_rows(tile: Matrix, count: int, sums: Matrix) -> None:
+    """The sums of the first `count` rows, four at a time. So the tile's rows must be a multiple of four."""
+    last = max(tile.shape[1] - 1, 0) & -LANES
+    for k in range(0, count, 4):
+        s0, s1, s2, s3 = load(tile, k, last), load(tile, k + 1, last), load(tile, k + 2, last), load(tile, k + 3, last)
+        c = 0
+        while c < last:
+            s0, s1 = s0 + load_whole(tile, k, c), s1 + load_whole(tile, k + 1, c)
+            s2, s3 = s2 + load_whole(tile, k + 2, c), s3 + load_whole(tile, k + 3, c)
+            c = hidden(c + LANES)
+        sums[k], sums[k + 1], sums[k + 2], sums[k + 3] = totals(s0, s1, s2, s3)

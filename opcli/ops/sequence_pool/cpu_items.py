@@ -1,0 +1,65 @@
+"""How the CPU's pooling kernels go through their work.
+
+One launch pools the short sequences. Its items are the block's rows and sequences together, so equal ranges are equal
+work however the lengths vary. Another launch, whose results have `owners`, goes over the slots for pieces.
+"""
+
+from opcli.kernels import LANES
+from opcli.kernels.primitives import prefetch, prefetch_vector, present
+from opcli.ops.sequence_pool.rows import Cut, Pooled, Rows, claim, source
+
+LOOKUPS = 32  # rows of a table that are on their way at a time
+UNCACHED = 64 << 20  # bytes of a table that no cache holds much of
+AHEAD = 8192  # bytes
+
+
+def _first_sequence(cut: Cut, item: int) -> int:
+    """The first sequence that begins at or after an item."""
+    low = 0
+    high = len(cut.offsets) - 1
+    while low < high:
+        middle = (low + high) >> 1
+        if max(cut.offsets[middle] - cut.first, 0) + middle < item:
+            low = middle + 1
+        else:
+            high = middle
+    return low
+
+
+def results_of(start: int, stop: int, cut: Cut, out: Pooled) -> tuple[int, int]:
+    """The rows of `out` that a range of items writes. A sequence that crosses the block's edge is left to the slots."""
+    if present(out.owners):
+        return start, stop
+    count = len(out.values)
+    first = max(_first_sequence(cut, start), 1 if cut.offsets[0] < cut.first else 0)
+    last = min(_first_sequence(cut, stop), count - 1 if cut.offsets[count] > cut.first + cut.rows else count)
+    return first, last
+
+
+def rows_of(i: int, cut: Cut, out: Pooled) -> tuple[int, int]:
+    """The rows of the block that go into row i of `out`. If they are more than `cut.longest`, the slots take them."""
+    if present(out.owners):
+        s, begin, end = claim(cut, i, out.owners)
+        return begin, end if s >= 0 else begin
+    return cut.offsets[i] - cut.first, cut.offsets[i + 1] - cut.first
+
+
+def rows_ahead(rows: Rows, end: int) -> int:
+    """How many rows ahead to prefetch, up to the row `end`."""
+    if present(rows.ids):
+        return LOOKUPS if end + LOOKUPS <= len(rows.ids) else 0
+    return max(AHEAD // (LANES * rows.values.itemsize), 2)
+
+
+def fetch(rows: Rows, r: int, ahead: int, c: int) -> None:
+    """Start to fetch a strip of a later row."""
+    x = rows.values
+    if not present(rows.ids) and LANES == 16:  # the rows follow one another, and each has at most a vector
+        prefetch_vector(x, r, AHEAD // x.itemsize)
+        return
+    row = r + ahead
+    if present(rows.ids):
+        row = source(rows, row) if present(rows.lookup.held) else rows.ids[row]
+    prefetch_vector(x, row, c)
+    if present(rows.ids) and len(x) * x.shape[1] * x.itemsize > UNCACHED:  # the row may reach into one more line
+        prefetch(x, row, min(c + LANES, x.shape[1]) - 1)

@@ -43,6 +43,9 @@ def run(
         >>> run("sequence-pool", {"X": [1.0, 2.0, 5.0], "X@LOD0": [0, 2, 3]}, pooltype="SUM")["Out"]
         array([3., 5.])
     """
+    has_defaults = outputs is None and threads is None and memory is None and compat is None and uint16 is None
+    if has_defaults and device == "cpu" and not (grad or grad_ones or ignore):  # a short key is quicker to look up
+        return _caller()(operator)(tensors, attributes)
     call = _caller()(
         operator,
         grad=grad,

@@ -10,7 +10,7 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
-import numpy as np
+from numpy import ndarray
 
 from opcli.devices import open_device
 from opcli.engine.bind import Inputs, bind
@@ -84,7 +84,7 @@ class Recipe:
         arrays = {}
         shapes = []
         for name, key, dtype, is_bfloat16 in self._inputs:
-            if type(array := tensors[key]) is not np.ndarray:
+            if type(array := tensors[key]) is not ndarray:
                 array = as_array(key, array, self._request.device)
             if array.dtype != dtype:
                 return None
@@ -92,7 +92,7 @@ class Recipe:
             shapes.append(array.shape)
         levels = []
         for key, dtype, form in self._levels:
-            if type(array := tensors[key]) is not np.ndarray:
+            if type(array := tensors[key]) is not ndarray:
                 array = as_array(key, array, self._request.device)
             if array.dtype != dtype:
                 return None
@@ -106,7 +106,7 @@ class Recipe:
             job = Job(program, *counts, program.attrs, self.found)
             self._last = shapes, job
         if derived:
-            job = job._replace(attrs={**program.attrs, **derived})
+            job = Job(program, job.lead, job.rows, job.sequences, {**program.attrs, **derived}, job.found)
         rows = job.rows
         launcher = self._cpu if self._request.device == "cpu" else resident
         if launcher is None or rows * self._each_row + job.sequences * self._each_sequence > self._budget:

@@ -28,6 +28,13 @@ from opcli.kernels.primitives import (
 )
 from opcli.kernels.signature import Kernel
 
+# In bytes that a kernel moves, or would move in the time that it takes:
+LEAST_RANGE = 64 << 10
+LEAST_SHARE = 128 << 10  # what makes it worth while for one more thread, if that is awake
+LEAST_JOB = 2 * LEAST_SHARE
+LEAST_WAKING = 2 << 20  # a smaller job wakes sleeping threads only if it follows closely on another
+MOST_SHARE = 256 << 20  # what a thread does before the leader looks for Ctrl-C
+
 EAGER = 20_000  # nanoseconds for which a waiting thread keeps its core
 SPIN = 200_000  # nanoseconds until it sleeps. Meanwhile any other thread may have its core.
 WORDS = 16  # in a seat: two cache lines, which processors fetch together
@@ -45,14 +52,6 @@ class Board(NamedTuple):
     job: Matrix
     parcel: Matrix
     """The kernel and its arguments."""
-
-
-class Sharing(NamedTuple):
-    threads: int
-    grain: int
-    """The items of the smallest range."""
-    is_worth_waking: bool
-    """If not, sleeping threads are woken only when one job follows closely on another."""
 
 
 def _wake(seats: Matrix, seat: int) -> None:
@@ -122,19 +121,20 @@ def serve(me: int, board: Board) -> None:
         _work(board, me)
 
 
-def lead(start: int, stop: int, board: Board, sharing: Sharing) -> int:
+def lead(start: int, stop: int, board: Board, most_threads: int, item_bytes: float) -> int:
     seats, job, _ = board
+    threads = max(min(most_threads, stop - start, int((stop - start) * item_bytes / LEAST_SHARE)), 1)
     job[0, FAULT] = DONE
     job[0, LEFT] = stop - start
     first = start
-    for seat in range(sharing.threads):
-        size = (stop - first) // (sharing.threads - seat)
+    for seat in range(threads):
+        size = (stop - first) // (threads - seat)
         seats[seat, SHIFT] = first - seats[seat, END]
-        seats[seat, THREADS] = sharing.threads
-        seats[seat, GRAIN] = sharing.grain
+        seats[seat, THREADS] = threads
+        seats[seat, GRAIN] = max(int(LEAST_RANGE / item_bytes), 1)
         atomic_add(seats, seat, END, size)
         first += size
-    if sharing.is_worth_waking or nanoseconds() - job[0, ENDED] < SPIN:
+    if (stop - start) * item_bytes >= LEAST_WAKING or nanoseconds() - job[0, ENDED] < SPIN:
         _wake_next(seats, 0)
     _work(board, 0)
     _wait(board, 0)
@@ -179,16 +179,24 @@ _idle: list[Crew] = []
 os.register_at_fork(after_in_child=_idle.clear)
 
 
-def share(kernel: Kernel, start: int, stop: int, args: tuple[Any, ...], lanes: int, sharing: Sharing) -> int:
-    """As `native.call`, on several threads. Every range runs, so the bad item that is returned is the first."""
+def share(kernel: Kernel, items: int, item_bytes: float, args: tuple[Any, ...], lanes: int, threads: int) -> int:
+    """As `native.call` for all the items, on up to so many threads. The bad item that it returns is the first."""
     try:
         crew = _idle.pop()
     except IndexError:
         crew = Crew()
-    if crew.size < sharing.threads:
-        crew.grow(sharing.threads)
     try:
+        if crew.size < threads:
+            crew.grow(min(threads, items, int(items * item_bytes / LEAST_SHARE)))
         native.call(kernel, 0, 0, args, lanes, parcel=crew.parcel)
-        return native.call(lead, start, stop, (crew.board, sharing), release_gil=True)
+        job = crew.board, threads, float(item_bytes)
+        step = threads * (int(MOST_SHARE / item_bytes) or 1)
+        start = 0
+        while True:
+            stop = start + step if start + step < items else items
+            fault = native.call(lead, start, stop, job, release_gil=True)
+            if fault != DONE or stop == items:
+                return fault
+            start = stop
     finally:
         _idle.append(crew)

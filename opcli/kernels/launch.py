@@ -9,12 +9,6 @@ from opcli.kernels.signature import Kernel
 if TYPE_CHECKING:
     from opcli.kernels.tables import RowSums
 
-# In bytes that a kernel moves, or would move in the time that it takes:
-GRAIN = 64 << 10  # the smallest range
-LEAST_SHARE = 128 << 10  # what makes it worth while for one more thread, if that is awake
-LEAST_WAKING = 2 << 20  # what makes it worth while to wake threads
-MOST_SHARE = 256 << 20  # what a thread does before the caller looks for Ctrl-C
-
 
 class Launcher:
     """Runs kernels in order, on arrays that are where it can use them."""
@@ -118,27 +112,12 @@ class Threads(Launcher):
         lanes: int = LANES,
         apart: bool = False,
     ) -> None:
-        if items * item_bytes < 2 * LEAST_SHARE:
+        if items * item_bytes < crew.LEAST_JOB:
             fault = native.call(kernel, 0, items, args, lanes)
         else:
-            fault = self._run_long(kernel, items, item_bytes, args, lanes)
+            fault = crew.share(kernel, items, item_bytes, args, lanes, self._count or threads.usable_cores())
         if fault != native.DONE:
             raise MemoryError("cannot allocate a kernel's scratch") if fault == native.NO_MEMORY else Fault(fault)
-
-    def _run_long(self, kernel: Kernel, items: int, item_bytes: float, args: tuple[Any, ...], lanes: int) -> int:
-        size = items * item_bytes
-        count = min(self.count, items, int(size // LEAST_SHARE))
-        sharing = crew.Sharing(count, int(GRAIN / item_bytes) or 1, size >= LEAST_WAKING)
-        step = count * (int(MOST_SHARE / item_bytes) or 1)
-        for start in range(0, items, step):
-            stop = min(start + step, items)
-            if count > 1:
-                fault = crew.share(kernel, start, stop, args, lanes, sharing)
-            else:
-                fault = native.call(kernel, start, stop, args, lanes, release_gil=True)
-            if fault != native.DONE:
-                break
-        return fault
 
     def matmul(
         self, a: Array, b: Array, out: Array, *, flip_a: bool = False, flip_b: bool = False, add: bool = False

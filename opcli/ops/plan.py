@@ -131,7 +131,8 @@ class Inferred(NamedTuple):
     """As for a `Node`, for the main pass."""
 
 
-class Slot(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Slot:
     """A tensor of a plan."""
 
     tensor: Tensor
@@ -144,6 +145,14 @@ class Slot(NamedTuple):
     """The type in which kernels take it."""
     picks: int = 0
     ahead: bool = False
+
+
+class _Kept(dict[Callable[["Plan"], Any], Any]):
+    def __init__(self, plan: "Plan") -> None:
+        self._plan = plan
+
+    def __missing__(self, function: Callable[["Plan"], Any]) -> Any:
+        return self.setdefault(function, function(self._plan))
 
 
 @dataclass(frozen=True)
@@ -175,6 +184,11 @@ class Plan:
         from opcli.ops import find
 
         return find(self.name)[0]
+
+    @cached_property
+    def kept(self) -> "_Kept":
+        """`plan.kept[function]` is `function(plan)`, worked out once. Passes keep their constants here."""
+        return _Kept(self)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self.__dataclass_fields__}

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from numpy import ndarray
 
 from opcli.errors import InputError, Words
 from opcli.host import Array, DType, Shape, is_bfloat16, widened
@@ -31,9 +32,9 @@ def _check_whole(rows: Array, label: str, shape: Shape, start: int, hint: Sequen
 
 def is_usable(array: Any, dtype: DType) -> bool:
     """Whether kernels can take an array as it is: of `dtype`, and on a GPU or else aligned and in C order."""
-    if array.dtype != dtype:
+    if array.dtype is not dtype and array.dtype != dtype:
         return False
-    return type(array) is not np.ndarray or ((flags := array.flags).c_contiguous and flags.aligned)
+    return type(array) is not ndarray or ((flags := array.flags).c_contiguous and flags.aligned)
 
 
 def convert(rows: Any, dtype: DType, label: str, shape: Shape, start: int = 0, hint: Sequence[Words] = ()) -> Any:

@@ -21,7 +21,8 @@ class Guard(NamedTuple):
     after: Shape
 
 
-class Sweep(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Sweep:
     """Nodes that go through the blocks together."""
 
     nodes: tuple[Node, ...]
@@ -122,10 +123,11 @@ class Program(Plan):
         return label.width == classes >= 2 or 3 <= label.width < classes
 
     @cached_property
-    def has_rest(self) -> bool:
-        """Whether there are results that no block holds: a LoD, a table's gradient, or a whole tensor."""
-        tensors = [slot.tensor for slot in self.outputs.values()]
-        return any(each.role not in (ROW, SEQUENCE) or (each.lod and range(self.levels)[each.lod]) for each in tensors)
+    def has_parts(self) -> bool:
+        """Whether results are stored with more than their values: with a LoD, or by their rows."""
+        return bool(self.sparse) or any(
+            slot.tensor.lod and range(self.levels)[slot.tensor.lod] for slot in self.outputs.values()
+        )
 
     @cached_property
     def whole(self) -> Sweep:

@@ -63,9 +63,11 @@ class Runner:
     def finish(self) -> dict[str, Slabs]:
         """The results that no block holds. Those of the role TABLE or TILED add up over the parts of a job."""
         finished: dict[str, Slabs] = {}
-        for _, kernels in self._passes:
-            finished |= {name: [(0, values)] for name, values in kernels.finish().items() if name in self._sweep.writes}
-        for name, slot in self._sweep.writes.items():
-            if slot.tensor.role is Role.TILED:
-                finished[name] = self._tables[name.removesuffix(GRAD)].gradient()
+        for node, kernels in self._passes:
+            for name, values in kernels.finish().items():
+                if name in node.writes:
+                    finished[name] = [(0, values)]
+        for name in self._tables:
+            if name + GRAD in self._sweep.writes and self._sweep.reads[name].tensor.role is Role.TILED:
+                finished[name + GRAD] = self._tables[name].gradient()
         return finished

@@ -53,11 +53,15 @@ def run_whole(
             if name in block:
                 is_matrix = len(slot.shape) == 1 and program.axes == 1
                 found[name] = block[name] if is_matrix else block[name].reshape(job.shape(slot))
-        if program.has_rest:
+        if program.has_parts:
             levels = list(map(Held, lod))
             sink = ArraySink(results.layouts(program, job, levels, but=found), launcher)
             results.write_rest(program, job, levels, runner.finish(), sink)
             found |= sink.arrays()
+        elif len(found) < len(program.outputs):
+            for name, [(_, values)] in runner.finish().items():
+                if name in program.outputs:
+                    found[name] = launcher.put(values).reshape(program.outputs[name].shape)
         launcher.wait()
     except Fault as fault:
         indices.refuse(job, partial(_indices, program, job, given), block, fault.item)

@@ -44,7 +44,6 @@ def assign(item: int, rows: Rows, cut: Cut, roots: int, picks: Picks, dy: Matrix
 
 class Gradient(Pooling):
     def prepare(self) -> None:
-        super().prepare()
         if "W@GRAD" in self.plan.outputs:
             self.sums = self.launcher.row_sums(self.job.rows_held("W"), self.plan["D"], self.plan.dtype)
 

@@ -3,12 +3,11 @@
 The formulas go through all the steps of a tile as one row, so short paths fill the vectors too.
 """
 
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from opcli.host import Array, DType
+from opcli.host import Array
 from opcli.kernels import LANES
 from opcli.kernels.launch import Threads
 from opcli.kernels.primitives import (
@@ -31,6 +30,7 @@ from opcli.kernels.primitives import (
 )
 from opcli.kernels.signature import Kernel, scratch
 from opcli.kernels.tiles import add_up_rows
+from opcli.ops.hierarchical_sigmoid import tree as custom_tree
 from opcli.ops.hierarchical_sigmoid.paths import (
     ENDED,
     LN2,
@@ -46,6 +46,7 @@ from opcli.ops.hierarchical_sigmoid.paths import (
     write_path,
 )
 from opcli.ops.job import Block
+from opcli.ops.plan import Plan
 
 TILE = 32  # rows
 ROWS_AHEAD = 2
@@ -217,30 +218,29 @@ def gradient(start: int, stop: int, model: Model, tree: Tree, slopes: Slopes, pa
     return -1
 
 
-@lru_cache(64)
-def _tile(depth: int, dtype: DType, table_bytes: int, is_default_tree: bool) -> Tile:
-    """The default tree's upper levels are the first rows of W, and each level has as many as all above it."""
-    paths = Paths(scratch(TILE, depth, np.int64), scratch(TILE, depth, np.int8))
-    far_steps = (table_bytes // CACHED).bit_length()
-    return Tile(
-        paths,
-        scratch(TILE, depth, np.int64),
-        scratch(TILE, depth, dtype),
-        scratch(1, TILE, np.int64),
-        scratch(1, TILE, dtype),
-        far_steps if is_default_tree or not far_steps else depth,
+def _launch(plan: Plan) -> tuple[int, Tile]:
+    """The bytes that a row costs, and the scratch."""
+    depth = plan["L"]
+    table = plan.inputs["W"]
+    # The default tree's upper levels are the first rows of W, and each level has as many as all above it.
+    far_steps = (plan["R"] * table.width * table.dtype.itemsize // CACHED).bit_length()
+    tile = Tile(
+        paths=Paths(scratch(TILE, depth, np.int64), scratch(TILE, depth, np.int8)),
+        nodes=scratch(TILE, depth, np.int64),
+        z=scratch(TILE, depth, plan.dtype),
+        lengths=scratch(1, TILE, np.int64),
+        sums=scratch(1, TILE, plan.dtype),
+        far_steps=depth if far_steps and custom_tree(plan.inputs) else far_steps,
     )
+    return (2 if plan.grad else 1) * (depth + 2) * (plan["D"] * plan.dtype.itemsize + 64), tile
 
 
 class InTiles(AlongPaths):
     launcher: Threads
 
     def run(self, kernel: Kernel, block: Block, *outputs: Any) -> None:
-        plan = self.plan
         tree, model = self.unpack(block)
-        depth = plan["L"]
-        row_bytes = (2 if plan.grad else 1) * (depth + 2) * (plan["D"] * plan.dtype.itemsize + 64)
-        tile = _tile(depth, plan.dtype, model.w.nbytes, tree.table is None)
+        row_bytes, tile = self.plan.kept[_launch]
         self.launcher.run(kernel, len(block.rows), row_bytes, model, tree, *outputs, tile)
 
 
@@ -254,8 +254,7 @@ class Gradient(InTiles):
         dz = self.launcher.empty((len(block.rows), self.plan["L"]), self.plan.dtype)
         paths = self.room_for_paths(block)
         self.run(gradient, block, Slopes(block.get("PreOut"), block["Out@GRAD"], dz, block.get("X@GRAD")), paths)
-        is_custom = "PathCode" in block or "ClassPathCode" in block
-        self.add(paths, dz, block["X"], leaf_order(paths.bits) if is_custom else None)
+        self.add(paths, dz, block["X"], leaf_order(paths.bits) if custom_tree(self.plan.inputs) else None)
 
 
 def leaf_order(bits: Array) -> Array:

@@ -3,9 +3,10 @@
 from opcli.kernels import LANES, native
 from opcli.kernels.launch import Threads
 from opcli.kernels.primitives import Matrix, any_of, count_of, first_of, last_of, load, positions
-from opcli.kernels.signature import scratch
+from opcli.kernels.signature import Kernel, scratch
 from opcli.kernels.tiles import strip_lanes
 from opcli.ops.job import Block
+from opcli.ops.plan import Plan
 from opcli.ops.sequence_pool import ROOTS, passes
 from opcli.ops.sequence_pool.cpu_maxima import maximum
 from opcli.ops.sequence_pool.cpu_spread import Streamed, spread
@@ -14,7 +15,7 @@ from opcli.ops.sequence_pool.rows import COUNT, FIRST, LAST, Cut, Pooled, Rows, 
 
 PIECE = 1 << 17  # entries
 LONG = 8  # pieces
-WORTH_COMPILING = 1 << 14  # entries; all smaller blocks share two variants of a kernel
+WORTH_COMPILING = 128 << 10  # bytes; all smaller blocks share two variants of a kernel
 TILE = 4096  # entries
 
 
@@ -52,23 +53,34 @@ class Census(passes.Census):
         self.launcher.run(count_mask, len(census), size, block["Mask"].reshape(1, -1), self.cut(block), census)
 
 
+def _width(plan: Plan) -> int:
+    return plan["D"] if "Ids" in plan else plan.inputs["X"].width
+
+
+def _launch(plan: Plan) -> tuple[Kernel, int, int, int]:
+    """The kernel, the bytes that a row costs, and the lanes for a large block and for a small one."""
+    width = _width(plan)
+    is_max = plan.attrs["pooltype"] == "MAX"
+    lane_bytes = plan.dtype.itemsize + (8 if is_max else 0)
+    lanes = strip_lanes(width, lane_bytes), strip_lanes(min(width, 2 * LANES), lane_bytes)
+    return maximum if is_max else add, width * plan.dtype.itemsize + 64, *lanes
+
+
 class Forward(passes.Forward):
     launcher: Threads
     counts_rows = True
 
-    def tiling(self, width: int) -> tuple[int, int]:
-        tile = max(PIECE // max(width, 1), 32)
+    @staticmethod
+    def tiling(plan: Plan) -> tuple[int, int]:
+        tile = max(PIECE // max(_width(plan), 1), 32)
         return tile, LONG * tile
 
     def may_have_pieces(self, cut: Cut) -> bool:
         return native.call(has_piece, 0, cut.slots, (cut,)) != native.DONE
 
     def reduce(self, rows: Rows, cut: Cut, rule: Rule, out: Pooled, pieces: Pooled) -> None:
-        width = out.values.shape[1]
-        row_bytes = width * rows.values.itemsize + 64
-        kernel = maximum if rule.roots < 0 else add
-        lane_bytes = out.values.itemsize + (8 if rule.roots < 0 else 0)
-        lanes = strip_lanes(width if cut.rows * width >= WORTH_COMPILING else min(width, 2 * LANES), lane_bytes)
+        kernel, row_bytes, widest, common = self.plan.kept[_launch]
+        lanes = widest if cut.rows * row_bytes >= WORTH_COMPILING else common
         self.launcher.run(kernel, cut.rows + len(out.values), row_bytes, rows, cut, rule, out, lanes=lanes)
         if pieces.owners is not None:
             self.launcher.run(kernel, cut.slots, cut.tile * row_bytes / 2, rows, cut, rule, pieces, lanes=lanes)

@@ -12,6 +12,7 @@ import numpy as np
 from opcli.kernels import LANES
 from opcli.kernels.primitives import Matrix, Vector, cast, load, present, rank, store, team, type_of, where
 from opcli.ops.job import Block
+from opcli.ops.plan import Plan
 from opcli.ops.sequence_pool import ROOTS, passes
 from opcli.ops.sequence_pool.passes import Census
 from opcli.ops.sequence_pool.rows import BAD, Cut, Pooled, Rows, Rule, claim, divisor, end_row, length, source, span
@@ -102,7 +103,8 @@ def _shape_of_teams(launcher: Any, *arrays: Any) -> dict[str, Any]:
 
 
 class Forward(passes.Forward):
-    def tiling(self, width: int) -> tuple[int, int]:
+    @staticmethod
+    def tiling(plan: Plan) -> tuple[int, int]:
         return TILE, TILE
 
     def reduce(self, rows: Rows, cut: Cut, rule: Rule, out: Pooled, pieces: Pooled) -> None:

@@ -9,8 +9,9 @@ from opcli.kernels import LANES
 from opcli.kernels.launch import Launcher
 from opcli.kernels.primitives import Matrix, cast, exchange, load, prefetch, present, rank, store, team, type_of
 from opcli.kernels.scalars import team_max, team_sum
-from opcli.kernels.tables import gather, row_index
+from opcli.kernels.tables import RowIndex, gather, row_index
 from opcli.ops.job import Block, Pass
+from opcli.ops.plan import Plan
 from opcli.ops.sequence_pool import ROOTS
 from opcli.ops.sequence_pool.rows import (
     BAD,
@@ -157,20 +158,36 @@ def route(s: int, rows: Rows, cut: Cut, index: Matrix, last: bool, dy: Matrix, d
     return bad
 
 
+def _lookup(plan: Plan) -> tuple[int, RowIndex]:
+    return NO_PADDING if plan.attrs["padding_idx"] is None else plan.attrs["padding_idx"], RowIndex(plan["R"])
+
+
+def _rule(plan: Plan) -> Rule | None:
+    """None for FIRST and LAST."""
+    pooltype = plan.attrs["pooltype"]
+    return (
+        None
+        if pooltype in ("FIRST", "LAST")
+        else Rule(ROOTS.get(pooltype, -1), plan.attrs["pad_value"], not plan.compat)
+    )
+
+
 class Pooling(Pass[Any]):
     launcher: Launcher
     takes_empty_sequences = True
     carried: Any = None
-
-    def prepare(self) -> None:
-        if "Ids" in self.plan.inputs:
-            self.lookup = row_index(self.launcher, self.job.table_rows.get("W"), self.plan["R"])
+    lookup: RowIndex | None = None
+    """Finds the rows of a table that is not held whole."""
 
     def rows(self, block: Block) -> Rows:
         if "Ids" not in block:
             return Rows(block.get("X"), block.get("Mask"))
-        padding = NO_PADDING if self.plan.attrs["padding_idx"] is None else self.plan.attrs["padding_idx"]
-        return Rows(block.get("W"), block.get("Mask"), block["Ids"], block.get("Weights"), padding, self.lookup)
+        padding, whole = self.plan.kept[_lookup]
+        if self.job.table_rows and not self.lookup:
+            self.lookup = row_index(self.launcher, self.job.table_rows.get("W"), whole.height)
+        return Rows(
+            block.get("W"), block.get("Mask"), block["Ids"], block.get("Weights"), padding, self.lookup or whole
+        )
 
     def cut(self, block: Block, tile: int = 1, longest: int = NOWHERE) -> Cut:
         rows = len(block.rows)
@@ -215,8 +232,9 @@ class Forward(Pooling):
         self._counter.take(block, census := self.launcher.empty((len(block.sequences), 3), np.int64))
         return census
 
-    def tiling(self, width: int) -> tuple[int, int]:
-        """The rows of a tile, and of the longest sequence that is not cut. They follow from the width alone."""
+    @staticmethod
+    def tiling(plan: Plan) -> tuple[int, int]:
+        """The rows of a tile, and of the longest sequence that is not cut."""
         raise NotImplementedError
 
     def may_have_pieces(self, cut: Cut) -> bool:
@@ -228,38 +246,45 @@ class Forward(Pooling):
         raise NotImplementedError
 
     def __call__(self, block: Block) -> None:
-        plan = self.plan
-        launcher = self.launcher
-        rows = self.rows(block)
-        values = block["Out"]
-        pooltype = plan.attrs["pooltype"]
-        pad = plan.attrs["pad_value"]
-        width = values.shape[1]
-        if pooltype in ("FIRST", "LAST"):
-            args: tuple[Any, ...] = rows, self.cut(block), pooltype == "LAST", pad, self.carried, values
-            launcher.run_rows(pick, len(values), (values, rows.values), *args)
-            return self.carry(block, values)
-        cut = self.cut(block, *self.tiling(width))
-        rule = Rule(ROOTS.get(pooltype, -1), pad, not plan.compat)
-        out = Pooled(values, block.get("MaxIndex"))
+        kept = self.plan.kept
+        if (rule := kept[_rule]) is None:
+            return self._pick(block)
+        cut = self.cut(block, *kept[self.tiling])
+        out = Pooled(block["Out"], block.get("MaxIndex"))
         has_pieces = cut.slots and self.may_have_pieces(cut)
         if (has_pieces or not self.counts_rows) and rule.roots >= 0:
             cut = cut._replace(census=self._census(block))
-        if not has_pieces:
-            return self.reduce(rows, cut, rule, out, NOT_POOLED)
+        if has_pieces:
+            self._in_pieces(block, cut, rule, out)
+        else:
+            self.reduce(self.rows(block), cut, rule, out, NOT_POOLED)
+
+    def _pick(self, block: Block) -> None:
+        attrs = self.plan.attrs
+        rows = self.rows(block)
+        out = block["Out"]
+        args = rows, self.cut(block), attrs["pooltype"] == "LAST", attrs["pad_value"], self.carried, out
+        self.launcher.run_rows(pick, len(out), (out, rows.values), *args)
+        self.carry(block, out)
+
+    def _in_pieces(self, block: Block, cut: Cut, rule: Rule, out: Pooled) -> None:
+        launcher = self.launcher
+        dtype = self.plan.dtype
+        width = out.values.shape[1]
+        is_max = rule.roots < 0
 
         def room(count: int, sums: Any) -> Pooled:
-            if pooltype == "MAX":
-                return Pooled(launcher.empty((count, width), plan.dtype), launcher.empty((count, width), np.int64))
+            if is_max:
+                return Pooled(launcher.empty((count, width), dtype), launcher.empty((count, width), np.int64))
             return Pooled(launcher.empty((count, width), sums))
 
         # A GPU sums a piece, which is short, in the job's own type.
-        pieces = room(cut.slots, np.float64 if launcher.module == "cpu" else plan.dtype)
+        pieces = room(cut.slots, np.float64 if launcher.module == "cpu" else dtype)
         pieces = pieces._replace(owners=launcher.empty((cut.slots,), np.int64))
         before = self.carried or NOT_POOLED
         self.carried = room(1, np.float64) if block.unfinished else NOT_POOLED
-        self.reduce(rows, cut, rule, out, pieces)
+        self.reduce(self.rows(block), cut, rule, out, pieces)
         size = launcher.team_for(cut.slots // 16)
         step = max(min(width, (1 << 21) // (cut.slots * size)), 1) if size > 1 else 1
         args = cut, rule, pieces, (before, self.carried), out, step
-        launcher.run(merge_maxima if pooltype == "MAX" else merge_sums, cut.slots * step, 0, *args, team=size)
+        launcher.run(merge_maxima if is_max else merge_sums, cut.slots * step, 8 * width, *args, team=size)

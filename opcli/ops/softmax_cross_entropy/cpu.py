@@ -5,12 +5,10 @@ pass, and it keeps its digits however confident the row is. A row whose sum is t
 """
 
 import math
-from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
-from opcli.host import DType
 from opcli.kernels import LANES
 from opcli.kernels.launch import Threads
 from opcli.kernels.primitives import (
@@ -39,6 +37,7 @@ from opcli.kernels.softmax import PART, softmax_loss
 from opcli.kernels.targets import Targets
 from opcli.kernels.tiles import add_up_rows
 from opcli.ops.job import Block
+from opcli.ops.plan import Plan
 from opcli.ops.softmax_cross_entropy import portable
 from opcli.ops.softmax_cross_entropy.portable import Gradient
 
@@ -128,9 +127,11 @@ def loss_from_label(start: int, stop: int, x: Matrix, targets: Targets, loss: Ma
     return -1
 
 
-@lru_cache(64)
-def _tile(width: int, dtype: DType) -> Tile:
-    return Tile(scratch(1, TILE, dtype), scratch(TILE, width if width <= NARROW else 0, dtype))
+def _tile(plan: Plan) -> Tile | None:
+    """None if the job has to go the general way."""
+    if plan.attrs["soft_label"] or plan["NT"] != 1 or plan["K"] >= 2**31:
+        return None
+    return Tile(scratch(1, TILE, plan.dtype), scratch(TILE, plan["K"] if plan["K"] <= NARROW else 0, plan.dtype))
 
 
 class Forward(portable.Forward):
@@ -138,7 +139,6 @@ class Forward(portable.Forward):
 
     def __call__(self, block: Block) -> None:
         x = block["Logits"]
-        if self.plan.attrs["soft_label"] or block["Label"].shape[1] != 1 or x.shape[1] >= 2**31:
+        if (tile := self.plan.kept[_tile]) is None:
             return super().__call__(block)
-        tile = _tile(x.shape[1], self.plan.dtype)
         self.launcher.run(loss_from_label, len(x), 256 + 8 * x.shape[1], x, block.targets, block["Loss"], tile)

@@ -5,14 +5,14 @@ from functools import lru_cache
 from opcli.kernels import LANES, native
 from opcli.kernels.primitives import Matrix, hidden, load, load_whole, totals
 
-STRIPS = 16, 32, 48, 64, 96, 128, 160, 192, 256
-"""The lanes that a kernel on strips may be compiled for. From 48 on, none is over 1.5 times the one before it."""
+STRIPS = *range(LANES, 8 * LANES, LANES), *range(8 * LANES, 25 * LANES, 2 * LANES)
+"""The lanes that a kernel on strips may be compiled for."""
 
 
 @lru_cache(256)
 def strip_lanes(width: int, lane_bytes: int) -> int:
     """The lanes that cover a row in the fewest strips, if each lane takes so many bytes of the registers."""
-    room = 16 * 64 if native.has_feature("avx512f") else 12 * 32
+    room = 24 * 64 if native.has_feature("avx512f") else 12 * 32
     allowed = [lanes for lanes in STRIPS if lanes * lane_bytes <= room or lanes <= 2 * LANES]
     strips = max(-(-width // allowed[-1]), 1)
     return next(lanes for lanes in allowed if lanes * strips >= width)

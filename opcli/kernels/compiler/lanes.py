@@ -1,7 +1,6 @@
 """The primitives that work across the lanes of a vector. `kernels/primitives.py` says what each does."""
 
 from collections.abc import Callable
-from functools import reduce
 from typing import Any
 
 from llvmlite import ir
@@ -111,7 +110,10 @@ last_of = _bit_counter(lambda builder, bits: builder.sub(I64(63), builder.ctlz(b
 @intrinsic
 def sum_of_parts(typing: Any, vector: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return reduce(builder.fadd, parts_of(builder, args[0]))
+        parts = parts_of(builder, args[0])
+        while len(parts) > 1:
+            parts = [*parts[2:], builder.fadd(*parts[:2])]
+        return parts[0]
 
     return Vector(vector.dtype, min(vector.lanes, LANES))(vector), emit
 

@@ -24,7 +24,7 @@ def _pointers(builder: Any, matrix: Any, args: Any) -> Iterator[Any]:
     parts = matrix.lanes // LANES
     for part in range(parts):
         offset = I64(part * LANES)
-        if part >= 2 * parts // 3:
+        if part >= parts - (1 if parts <= 8 else 2):  # as the row is longer than the next shorter strip
             offset = _least(builder, offset, builder.sub(width, I64(LANES)))
         yield builder.bitcast(builder.gep(first, [offset]), Vector(matrix.raw, LANES).llvm.as_pointer())
 

@@ -10,7 +10,7 @@ from opcli.ops.sequence_pool.rows import Cut, Pooled, Rows, claim, source
 
 LOOKUPS = 32  # rows of a table that are on their way at a time
 UNCACHED = 64 << 20  # bytes of a table that no cache holds much of
-AHEAD = 8192  # bytes
+AHEAD = 4096  # bytes
 
 
 def _first_sequence(cut: Cut, item: int) -> int:

@@ -32,7 +32,7 @@ def maximum(start: int, stop: int, rows: Rows, cut: Cut, rule: Rule, out: Pooled
                     row = source(rows, r)
                     if is_plain or row >= 0:
                         value = load_strip(x, row, c)
-                        better = ~(value <= best) & (best == best) if rule.nan_wins else value > best
+                        better = ~(value <= best) & (best == best) if present(rule.nan_wins) else value > best
                         best, place = where(better, value, best), where(better, r - begin, place)
                     elif row == BAD:
                         return i

@@ -70,10 +70,10 @@ def maximum(item: int, rows: Rows, cut: Cut, rule: Rule, out: Pooled, pieces: Po
             v1, b1 = _fetch(rows, r + 1, end, c, least)
             v2, b2 = _fetch(rows, r + 2, end, c, least)
             v3, b3 = _fetch(rows, r + 3, end, c, least)
-            best, place = _higher(best, place, v0, r - begin, rule.nan_wins)
-            best, place = _higher(best, place, v1, r + 1 - begin, rule.nan_wins)
-            best, place = _higher(best, place, v2, r + 2 - begin, rule.nan_wins)
-            best, place = _higher(best, place, v3, r + 3 - begin, rule.nan_wins)
+            best, place = _higher(best, place, v0, r - begin, present(rule.nan_wins))
+            best, place = _higher(best, place, v1, r + 1 - begin, present(rule.nan_wins))
+            best, place = _higher(best, place, v2, r + 2 - begin, present(rule.nan_wins))
+            best, place = _higher(best, place, v3, r + 3 - begin, present(rule.nan_wins))
             bad |= b0 | b1 | b2 | b3
         index = where(place < 0, -1, cast(place, np.int64) + (cut.first + begin))
         if item < cut.slots:

@@ -168,7 +168,7 @@ def _rule(plan: Plan) -> Rule | None:
     return (
         None
         if pooltype in ("FIRST", "LAST")
-        else Rule(ROOTS.get(pooltype, -1), plan.attrs["pad_value"], not plan.compat)
+        else Rule(ROOTS.get(pooltype, -1), plan.attrs["pad_value"], None if plan.compat else True)
     )
 
 

@@ -57,8 +57,8 @@ class Pooled(NamedTuple):
 class Rule(NamedTuple):
     roots: int
     pad: float
-    nan_wins: bool
-    """If false, a NaN counts only in a sequence's first row."""
+    nan_wins: bool | None
+    """True, or None if a NaN counts only in a sequence's first row. So it is known at compile time."""
 
 
 def source(rows: Rows, r: int) -> int:

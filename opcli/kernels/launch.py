@@ -74,7 +74,8 @@ class Launcher:
         """`out = a·b`, where `flip` transposes a factor and `add` adds to what is there."""
         raise NotImplementedError
 
-    def row_sums(self, rows: int, width: int, dtype: Any) -> "RowSums":
+    def row_sums(self, rows: int, width: int, dtype: Any, is_narrowed: bool) -> "RowSums":
+        """`is_narrowed` says that the rows are only those in use."""
         raise NotImplementedError
 
     def wait(self) -> None:
@@ -126,10 +127,10 @@ class Threads(Launcher):
 
         blas.matmul(a.T if flip_a else a, b.T if flip_b else b, out, add, self.count)
 
-    def row_sums(self, rows: int, width: int, dtype: Any) -> "RowSums":
+    def row_sums(self, rows: int, width: int, dtype: Any, is_narrowed: bool) -> "RowSums":
         from opcli.kernels.row_sums import OwnedRowSums
 
-        return OwnedRowSums(self, rows, width, dtype)
+        return OwnedRowSums(self, rows, width, dtype, is_narrowed)
 
 
 HOST = Threads(1)

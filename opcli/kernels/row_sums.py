@@ -7,12 +7,24 @@ import numpy as np
 from opcli.host import Array, buffers
 from opcli.kernels import LANES
 from opcli.kernels.launch import Threads
-from opcli.kernels.primitives import Matrix, cast, fma, load, load_whole, prefetch_vector, present, store, store_whole
+from opcli.kernels.primitives import (
+    Matrix,
+    cast,
+    fma,
+    hidden,
+    load,
+    load_whole,
+    prefetch,
+    prefetch_vector,
+    present,
+    store,
+    store_whole,
+)
 from opcli.kernels.tables import Picks
 
 RUN = 64  # additions in the table's own type before they are folded into float64
 SAMPLE = 4096  # entries from which the owners' shares are estimated
-AHEAD = 6  # rows
+AHEAD = 24  # terms
 PREFETCHED = 256  # entries at the start of a row; the hardware follows on from there
 LEAST_OWNED = 4 << 20  # bytes that make it worth while to find one more owner a share
 STEP = 1 << 28  # products between two looks at Ctrl-C
@@ -26,17 +38,29 @@ class Table(NamedTuple):
     """For each row, the sum of its weights and their count."""
 
 
-def _prefetch_ahead(k: int, order: Matrix, picks: Picks, low: int, high: int) -> None:
-    later = order[min(k + 2 * AHEAD, len(order) - 1)]
-    next_up = order[min(k + AHEAD, len(order) - 1)]
-    for j in range(0, picks.slots.shape[1] + min(picks.slots.shape[1], LANES) - 1, LANES):
-        prefetch_vector(picks.slots, later, j)
-        prefetch_vector(picks.weights, later, j)
-    prefetch_vector(picks.sources, later, 0)
-    if picks.slots.shape[1] != 1 or low <= picks.slots[next_up, 0] < high:
-        row = picks.sources[next_up] if present(picks.sources) else next_up
-        for c in range(0, min(picks.x.shape[1] + LANES - 1, PREFETCHED), LANES):
-            prefetch_vector(picks.x, row, c)
+def _prefetch_ahead(k: int, order: Matrix, picks: Picks) -> None:
+    columns = picks.slots.shape[1]
+    ahead = max(AHEAD // columns, 6)
+    later = order[min(k + 2 * ahead, len(order) - 1)]
+    next_up = order[min(k + ahead, len(order) - 1)]
+    j = 0
+    while j < columns + min(columns, 8) - 1:
+        prefetch(picks.slots, later, j)
+        prefetch(picks.weights, later, j)
+        j = hidden(j + 8)
+    prefetch(picks.sources, later, 0)
+    row = picks.sources[next_up] if present(picks.sources) else next_up
+    c = 0
+    while c < min(picks.x.shape[1] + LANES - 1, PREFETCHED):
+        prefetch_vector(picks.x, row, c)
+        c = hidden(c + LANES)
+
+
+def _spill(table: Table, slot: int, is_first: bool) -> None:
+    """The first time nothing is read, since a fresh page that is read before it is written faults twice."""
+    for c in range(0, table.sums.shape[1], LANES):
+        run = cast(load(table.sums, slot, c), table.spill)
+        store(table.spill, slot, c, run if is_first else run + load(table.spill, slot, c))
 
 
 def add_owned(start: int, stop: int, owners: Matrix, order: Matrix, picks: Picks, table: Table) -> None:
@@ -48,7 +72,7 @@ def add_owned(start: int, stop: int, owners: Matrix, order: Matrix, picks: Picks
     for owner in range(start, stop):
         low, high = owners[owner, 0], owners[owner, 1]
         for k in range(owners[owner, 2], owners[owner, 3]):
-            _prefetch_ahead(k, order, picks, low, high)
+            _prefetch_ahead(k, order, picks)
             i = order[k]
             row = picks.sources[i] if present(picks.sources) else i
             for j in range(picks.slots.shape[1]):
@@ -59,15 +83,10 @@ def add_owned(start: int, stop: int, owners: Matrix, order: Matrix, picks: Picks
                 additions = int(table.tally[slot, 1])
                 table.tally[slot, 0] += weight
                 table.tally[slot, 1] += 1
-                if additions & (RUN - 1) == 0:  # also at first, since a fresh page that is read first faults twice
+                if additions & (RUN - 1) == 0:
+                    if additions:
+                        _spill(table, slot, additions == RUN)
                     for c in range(0, width, LANES):
-                        if additions:
-                            store(
-                                table.spill,
-                                slot,
-                                c,
-                                load(table.spill, slot, c) + cast(load(sums, slot, c), table.spill),
-                            )
                         store(sums, slot, c, load(x, row, c) * weight)
                     continue
                 for c in range(0, whole, LANES):
@@ -76,16 +95,38 @@ def add_owned(start: int, stop: int, owners: Matrix, order: Matrix, picks: Picks
                     store(sums, slot, whole, fma(weight, load(x, row, whole), load(sums, slot, whole)))
 
 
+def make_key(i: int, values: Matrix, coarse: int, keys: Matrix) -> None:
+    """The key by which row i of `values` sorts, with i in its low half."""
+    keys[i] = (values[i, 0] >> coarse << 32) | i
+
+
+def complete(slot: int, table: Table, is_zeroed: bool, bias: Matrix) -> None:
+    sums = table.sums
+    additions = table.tally[slot, 1]
+    if additions:
+        bias[slot] = table.tally[slot, 0]
+    if additions > RUN:
+        _spill(table, slot, False)
+        for c in range(0, sums.shape[1], LANES):
+            store(sums, slot, c, load(table.spill, slot, c))
+    elif not (additions or is_zeroed):
+        for c in range(0, sums.shape[1], LANES):
+            store(sums, slot, c, 0)
+
+
 class OwnedRowSums:
     """Each row of the table has one owning thread, which adds in a fixed order.
 
     So the bits do not depend on the threads, and no addition needs an atomic.
     """
 
-    def __init__(self, cpu: Threads, rows: int, width: int, dtype: Any) -> None:
+    def __init__(self, cpu: Threads, rows: int, width: int, dtype: Any, is_narrowed: bool) -> None:
         spill = buffers.zeros((rows, width), np.float64, seldom_touched=True)
         self.cpu = cpu
-        self.table = Table(buffers.zeros((rows, width), dtype), spill, buffers.zeros((rows, 2), "f8"))
+        self.is_zeroed = not is_narrowed
+        """Fresh zeros cost more than the sums do, so they are for tables of which many rows may stay untouched."""
+        sums = (buffers.zeros if self.is_zeroed else buffers.empty)((rows, width), dtype)
+        self.table = Table(sums, spill, buffers.zeros((rows, 2), "f8"))
 
     def _bytes(self, slots: Array, rows: Array) -> int:
         return len(rows) * slots.shape[1] * (self.table.sums[:1].nbytes + 256)
@@ -107,8 +148,8 @@ class OwnedRowSums:
         if slots.size == 0:
             return
         by_slot = keys is None and slots.shape[1] == 1 and not coarse
-        keyed = (slots[:, 0] >> coarse if keys is None else keys) << 32
-        keyed |= np.arange(len(slots))
+        keyed = buffers.empty((len(slots),), np.int64)
+        self.cpu.run(make_key, len(slots), 16, *((slots, coarse) if keys is None else (keys[:, None], 0)), keyed)
         keyed.sort()
         step = max(STEP // max(slots.shape[1] * picks.x.shape[1], 1), 1)
         for part in (keyed[at : at + step] for at in range(0, len(keyed), step)):
@@ -123,8 +164,7 @@ class OwnedRowSums:
             )
 
     def finish(self) -> tuple[Array, Array]:
-        sums, spill, tally = self.table
-        busy = np.flatnonzero(tally[:, 1] > RUN)
-        with np.errstate(all="ignore"):
-            sums[busy] += spill[busy]
-            return sums, tally[:, :1].astype(sums.dtype)
+        sums = self.table.sums
+        bias = buffers.zeros((len(sums), 1), sums.dtype)
+        self.cpu.run(complete, len(sums), 32, self.table, self.is_zeroed, bias)
+        return sums, bias

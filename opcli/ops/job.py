@@ -12,6 +12,7 @@ from opcli.ops.tensors import Role
 
 if TYPE_CHECKING:
     from opcli.kernels.launch import Launcher
+    from opcli.kernels.tables import RowSums
     from opcli.kernels.targets import Targets
 
 Device = TypeVar("Device", bound="Launcher")
@@ -129,6 +130,12 @@ class Pass(Generic[Device]):
 
     def __call__(self, block: Block) -> None:
         raise NotImplementedError
+
+    def row_sums(self, table: str) -> "RowSums":
+        """Sums for the gradient of a table, with a row for each row that is held."""
+        job = self.job
+        width = self.plan.inputs[table].width
+        return self.launcher.row_sums(job.rows_held(table), width, self.plan.dtype, table in job.table_rows)
 
     def finish(self) -> dict[str, Any]:
         """The outputs that no block holds, as matrices. A table's gradient has a row for each row that is held."""

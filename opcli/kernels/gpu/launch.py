@@ -161,7 +161,7 @@ class StreamLauncher(Launcher):
         elif not add:
             self.clear(out)
 
-    def row_sums(self, rows: int, width: int, dtype: Any) -> RowSums:
+    def row_sums(self, rows: int, width: int, dtype: Any, is_narrowed: bool) -> RowSums:
         from opcli.kernels.gpu.row_sums import GroupedRowSums
 
         return GroupedRowSums(self, rows, width, dtype)

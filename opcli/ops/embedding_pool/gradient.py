@@ -45,7 +45,7 @@ def assign(item: int, rows: Rows, cut: Cut, roots: int, picks: Picks, dy: Matrix
 class Gradient(Pooling):
     def prepare(self) -> None:
         if "W@GRAD" in self.plan.outputs:
-            self.sums = self.launcher.row_sums(self.job.rows_held("W"), self.plan["D"], self.plan.dtype)
+            self.sums = self.row_sums("W")
 
     def __call__(self, block: Block) -> None:
         launcher = self.launcher

@@ -108,7 +108,7 @@ class AlongPaths(Pass[Any]):
         self.lookup = row_index(self.launcher, self.job.table_rows.get("W"), plan["R"])
         self.is_summing = "W@GRAD" in plan.outputs or "Bias@GRAD" in plan.outputs
         if self.is_summing:
-            self.sums = self.launcher.row_sums(self.job.rows_held("W"), plan["D"], plan.dtype)
+            self.sums = self.row_sums("W")
 
     def unpack(self, block: Block) -> tuple[Tree, Model]:
         plan = self.plan

@@ -193,7 +193,7 @@ class Gradient(InPanels):
     def prepare(self) -> None:
         self.is_summing = "W@GRAD" in self.plan.outputs or "Bias@GRAD" in self.plan.outputs
         if self.is_summing:
-            self.sums = self.launcher.row_sums(self.job.rows_held("W"), self.plan["D"], self.plan.dtype)
+            self.sums = self.row_sums("W")
 
     def _add_listed(self, panel: Panel) -> None:
         launcher = self.launcher

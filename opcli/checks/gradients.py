@@ -18,7 +18,7 @@ from opcli.engine.request import Request
 from opcli.engine.run import blocks
 from opcli.engine.run.blocks import Bound
 from opcli.errors import InputError
-from opcli.host.interrupt import on_interrupt
+from opcli.interrupt import on_interrupt
 from opcli.ops.case import Tensors
 from opcli.ops.job import counted
 from opcli.ops.tensors import MASK, Role

@@ -18,7 +18,7 @@ from opcli.checks.shrink import shrunk
 from opcli.checks.tolerance import Tolerance, Verdict
 from opcli.errors import InputError
 from opcli.host import threads
-from opcli.host.interrupt import on_interrupt
+from opcli.interrupt import on_interrupt
 from opcli.ops.case import Case
 from opcli.ops.declare import Operator
 from opcli.storage import output

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from opcli.cli import printable
-from opcli.host.interrupt import on_interrupt
+from opcli.interrupt import on_interrupt
 
 if TYPE_CHECKING:
     from rich.console import Console

@@ -7,7 +7,7 @@ import os
 import signal
 from typing import NoReturn
 
-from opcli.host.interrupt import clean_up
+from opcli.interrupt import clean_up
 
 REFUSED, INTERRUPTED = 2, 130
 STOPPERS = signal.SIGINT, signal.SIGTERM, signal.SIGHUP

@@ -1,4 +1,4 @@
-"""What opcli takes from the machine that it runs on: arrays, threads, memory, time and signals."""
+"""What opcli takes from the machine that it runs on: arrays, threads, memory and time."""
 
 from typing import Any, TypeAlias
 

@@ -174,6 +174,10 @@ def copy_strided(to: int, to_step: int, source: int, source_step: int, size: int
     """Copy `count` runs of `size` bytes between two addresses. CPU only."""
 
 
+def transpose(to: int, to_step: int, sources: Matrix, offset: int, like: Matrix) -> None:
+    """Copy LANES × LANES entries of the type of `like`. Column k lies at `sources[k] + offset`. CPU only."""
+
+
 # Teams. On a GPU, a team of threads runs each item together. On the CPU a team is one thread.
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from opcli.errors import InputError
-from opcli.host.interrupt import on_interrupt
+from opcli.interrupt import on_interrupt
 
 UNFINISHED = ".opcli-{}.part"
 

@@ -2,23 +2,35 @@
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from opcli.host import Array, DType, Shape, buffers
+from opcli.kernels import LANES
 from opcli.kernels.launch import Threads
-from opcli.kernels.primitives import Matrix, copy_strided
+from opcli.kernels.primitives import Matrix, copy_strided, present, transpose
+from opcli.kernels.signature import scratch
 from opcli.storage.source import PLAIN, Access, Source
 
 MOST_AT_ONCE = 64 << 20  # bytes of chunks that are mapped or decoded together
 MOST_CHUNKS = 1 << 16  # that are looked up together
-LINES = 128  # that are copied from one chunk before the next; their part of the result stays in the cache
+LINES = 256  # that are copied from one chunk before the next; their part of the result stays in the cache
 # For each axis: where the box begins in its first chunk, its size, the chunk's size; and the strides in a chunk, in
 # the result (both in bytes) and in the list of chunks.
 BEGIN, SIZE, CHUNK, IN_CHUNK, IN_RESULT, IN_LIST = range(6)
 
 
-def assemble(start: int, stop: int, axes: Matrix, addresses: Matrix, item: int, result: int) -> None:
+class Squares(NamedTuple):
+    """For chunks in which the last axis but one runs fastest."""
+
+    like: Matrix
+    """Any array of the item's size, or None for other chunks."""
+    sources: Matrix
+    """Scratch for the addresses of LANES columns."""
+
+
+def assemble(start: int, stop: int, axes: Matrix, addresses: Matrix, item: int, result: int, squares: Squares) -> None:
     """Over the lines of the box, along its last axis. An item is `item` bytes, and `result` is an address."""
     last = len(axes) - 1
     line = start
@@ -39,6 +51,18 @@ def assemble(start: int, stop: int, axes: Matrix, addresses: Matrix, item: int, 
         column = 0
         inside = axes[last, BEGIN]
         while column < axes[last, SIZE]:
+            if present(squares.like) and min(count, axes[last, SIZE] - column) >= LANES:
+                for k in range(LANES):
+                    chunk, place = divmod(inside + k, axes[last, CHUNK])
+                    squares.sources[k] = addresses[number + chunk] + within + place * axes[last, IN_CHUNK]
+                for at in range(0, count, LANES):
+                    first = min(at, count - LANES)
+                    step = axes[last - 1, IN_RESULT]
+                    transpose(to + column * item + first * step, step, squares.sources, first * item, squares.like)
+                column += LANES
+                number += (inside + LANES) // axes[last, CHUNK]
+                inside = (inside + LANES) % axes[last, CHUNK]
+                continue
             run = min(axes[last, SIZE] - column, axes[last, CHUNK] - inside) if axes[last, IN_CHUNK] == item else 1
             source = addresses[number] + within + inside * axes[last, IN_CHUNK]
             copy_strided(
@@ -129,7 +153,8 @@ class Chunks(Source):
         ):
             item *= axes.pop()[SIZE]
         lines = math.prod(axis[SIZE] for axis in axes[:-1])
-        Threads(access.threads).run(
-            assemble, lines, 2 * result.nbytes / lines, np.array(axes), addresses, item, result.ctypes.data
-        )
+        is_transposed = axes[-2][IN_CHUNK] == item != axes[-1][IN_CHUNK] and item in (2, 4, 8)
+        squares = Squares(np.empty(0, f"u{item}") if is_transposed else None, scratch(1, LANES, np.int64))
+        args = np.array(axes), addresses, item, result.ctypes.data, squares
+        Threads(access.threads).run(assemble, lines, 2 * result.nbytes / lines, *args)
         del kept

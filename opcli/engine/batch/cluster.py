@@ -26,7 +26,7 @@ from opcli.engine.batch.schedule import Schedule
 from opcli.engine.batch.worker import Divisible, Order, Worker
 from opcli.engine.request import Request
 from opcli.errors import InputError
-from opcli.host.interrupt import on_interrupt
+from opcli.interrupt import on_interrupt
 from opcli.storage.files import Files
 from opcli.storage.urls import has_credentials, is_url, redacted
 from opcli.version import VERSION

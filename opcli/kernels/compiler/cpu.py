@@ -7,7 +7,7 @@ import numba
 from numba.core import compiler, registry, types
 from numba.core.compiler_lock import global_compiler_lock
 
-from opcli.kernels.compiler import functions, lanes, memory, strips, threads
+from opcli.kernels.compiler import copies, functions, lanes, memory, strips, threads
 from opcli.kernels.compiler.entry import entry_module
 from opcli.kernels.compiler.matrix import numba_type
 from opcli.kernels.signature import Kernel, Translator, TupleType, takes_range
@@ -29,7 +29,7 @@ def _translator(count: int) -> Translator:
         "team_barrier": lambda: None,
         "load": lambda array, row, column, fill=0: fill_with(array, row, column, fill),
     }
-    bodies = vars(memory) | vars(lanes) | vars(functions) | vars(strips) | vars(threads)
+    bodies = vars(memory) | vars(copies) | vars(lanes) | vars(functions) | vars(strips) | vars(threads)
     bodies |= {name: _inlined(body) for name, body in alone.items()}
     return Translator(bodies, {"LANES": count}, _inlined)
 

@@ -210,26 +210,3 @@ def as_row(typing: Any, array: Any) -> Any:
 @intrinsic
 def type_of(typing: Any, array: Any) -> Any:
     return types.NumberClass(array.dtype)(array), lambda context, *_: context.get_dummy_value()
-
-
-@intrinsic
-def copy_strided(typing: Any, to: Any, to_step: Any, source: Any, source_step: Any, size: Any, count: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        def loop(run: Any) -> None:
-            with cgutils.for_range(builder, args[5]) as each:
-                ends = (builder.add(args[at], builder.mul(each.index, args[at + 1])) for at in (0, 2))
-                cgutils.raw_memcpy(builder, *(builder.inttoptr(end, cgutils.voidptr_t) for end in ends), run, 1)
-            builder.branch(done)
-
-        done = builder.append_basic_block()
-        other = builder.append_basic_block()
-        switch = builder.switch(args[4], other)
-        for known in (1, 2, 4, 8, 16, 32):  # each becomes one move, where any other size is a call
-            switch.add_case(I64(known), block := builder.append_basic_block())
-            builder.position_at_end(block)
-            loop(I64(known))
-        builder.position_at_end(other)
-        loop(args[4])
-        builder.position_at_end(done)
-
-    return types.void(*[types.int64] * 6), emit

@@ -1,4 +1,7 @@
-"""Clean-ups that must happen even when a signal ends the process from its handler."""
+"""Clean-ups that must happen even when a signal ends the process from its handler.
+
+The command line imports this before it has set NumPy's environment, so it must not import NumPy.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress

@@ -13,11 +13,14 @@ from opcli.engine.batch.item import prepare_file
 from opcli.engine.request import Request
 from opcli.engine.run.results import layouts_of
 from opcli.errors import InputError
-from opcli.ops.case import Workload, normal
+from opcli.ops.case import Workload, between, normal
 from opcli.ops.declare import Operator
+from opcli.ops.tensors import Kind
 from opcli.storage.files import Files
 
 SIMULATED_SIZE = 6
+ENTRIES = 300_000, 50_000_000  # that a random job reads, or computes on the way
+TYPES = "float32", "float32", "float16", "bfloat16"
 
 
 class Subject(NamedTuple):
@@ -52,6 +55,14 @@ def _default_sizes(workload: Workload, rig: Rig) -> dict[str, int]:
     }
 
 
+def _built(request: Request, workload: Workload) -> Subject:
+    tensors, attrs = workload.build(np.random.default_rng(0), **workload.sizes)
+    problem = Problem(request.operator, tensors, {**attrs, **request.flags}, bool(request.compat))
+    del tensors
+    problem = problem.as_type(workload.dtype)
+    return Subject(workload.name, completed(problem), workload.sizes)
+
+
 def generated(
     request: Request, names: Sequence[str], sizes: Mapping[str, Sequence[int]], dtype: str | None, rig: Rig
 ) -> Iterator[Subject]:
@@ -61,11 +72,19 @@ def generated(
             continue
         for values in product(*(sizes.get(key) or [size] for key, size in _default_sizes(workload, rig).items())):
             chosen = dict(zip(workload.sizes, values, strict=True))
-            tensors, attrs = workload.build(np.random.default_rng(0), **chosen)
-            problem = Problem(request.operator, tensors, {**attrs, **request.flags}, bool(request.compat))
-            del tensors
-            problem = problem.as_type(dtype or workload.dtype)
-            yield Subject(workload.name, completed(problem), chosen)
+            yield _built(request, replace(workload, sizes=chosen, dtype=dtype or workload.dtype))
+
+
+def at_random(request: Request, count: int, seed: int, dtype: str | None, rig: Rig) -> Iterator[Subject]:
+    """Jobs whose kind, shape, size and type are drawn. Each is named after them."""
+    for number in range(count):
+        rng = np.random.default_rng([seed, number, *request.name.encode()])
+        drawn = request.operator.module("bench").random(rng, between(rng, *ENTRIES))
+        has_floats = any(tensor.kind is Kind.FLOAT and tensor.grad for tensor in request.operator.inputs)
+        own_type = dtype or (str(rng.choice(TYPES)) if has_floats else drawn.dtype)
+        sizes = _default_sizes(drawn, rig)
+        words = [drawn.name, *(f"{key}={size}" for key, size in sizes.items()), *([own_type] if has_floats else [])]
+        yield _built(request, Workload(" ".join(words), drawn.build, sizes, own_type))
 
 
 def from_file(request: Request, text: str | None) -> Subject:

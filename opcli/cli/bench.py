@@ -101,6 +101,12 @@ def _subjects(names: list[str], source: str | None, given: dict[str, Any], rig: 
 
     requests = [options.request_from(name, dict(given)) for name in names]
     sizes = {size: given[size] for size in SIZES if given[size]}
+    if given["random"]:
+        if sizes or given["workload"] or source or given["bindings"]:
+            raise click.UsageError("--random draws its own workloads and sizes, and reads no file")
+        for request in requests:
+            yield from subjects.at_random(request, given["random"], given["seed"] or 0, given["dtype"], rig)
+        return
     if source or given["bindings"]:
         if sizes or given["workload"] or given["dtype"] or len(names) > 1:
             raise click.UsageError("a file needs OP, and brings its own sizes and type")
@@ -122,6 +128,10 @@ def _subjects(names: list[str], source: str | None, given: dict[str, Any], rig: 
 @click.option("--eager", is_flag=True, help="Leave torch.compile out, which needs a C++ compiler and takes minutes.")
 @click.option("--grad/--forward", "only_grad", default=None, help="Only this direction.  [default: both]")
 @click.option("--workload", multiple=True, metavar="NAME", help="Only this one, such as wide, narrow or skewed.")
+@click.option(
+    "--random", type=click.IntRange(1), metavar="N", help="For each operator, N jobs of random shape and type."
+)
+@click.option("--seed", type=click.IntRange(0), metavar="N", help="Of the random jobs.  [default: 0]")
 @options.together(
     *(click.option(f"--{size}", type=counts, metavar="N,...", help="A size, or a sweep.") for size in SIZES)
 )
@@ -152,6 +162,8 @@ def command(operator: str | None, source: str | None, against: tuple[str, ...], 
 
     if given["as_json"] and given["csv_to"] == "-":
         raise click.UsageError("--json and --csv cannot both be printed: give --csv a FILE")
+    if given["seed"] is not None and not given["random"]:
+        raise click.UsageError("--seed draws the jobs of --random. A sampler's seed is --op-seed")
     rig = open_rig(given["device"])
     against = tuple(dict.fromkeys(against))
     if rig.simulated and (against or given["baseline"]):

@@ -12,6 +12,7 @@ Tensors: TypeAlias = dict[str, Array]
 Attrs: TypeAlias = dict[str, Any]
 Rng: TypeAlias = np.random.Generator
 BEYOND_16_BITS = 66_000
+MOST_TABLE = 10**8  # entries, in a random workload
 DRAWN = 1 << 22  # numbers that one thread draws at a time
 
 
@@ -79,6 +80,11 @@ def normal(rng: Rng, *shape: int) -> Array:
 def zipf(rng: Rng, classes: int, *shape: int) -> Array:
     """Labels as frequent as the words of a text."""
     return ((classes + 1.0) ** rng.random(shape)).astype(np.int64) - 1
+
+
+def between(rng: Rng, least: int, most: int) -> int:
+    """Each order of magnitude is as likely."""
+    return int(least * (most / least) ** rng.random())
 
 
 def size(rng: Rng, most: int, least: int = 1) -> int:

@@ -129,3 +129,27 @@ def test_a_slope_that_overflows_float32_is_no_false_alarm():
     path = save("in.h5", {"X": np.float32([[1e-42, 1], [0.5, 0.5]]), "Label": [0, 1]})
     rows = cli("bench", "cross-entropy", path, "--seconds", 0, "--json").json["rows"]
     assert [row["problem"] for row in rows] == ["", ""]
+
+
+def random_rows(*args):
+    rows = cli("bench", *args, "--seconds", 0, "--json").json["rows"]
+    return [(row["operator"], row["workload"], row["direction"]) for row in rows if row["timing"]]
+
+
+def test_random_jobs_follow_the_seed_alone(monkeypatch):
+    monkeypatch.setattr("opcli.bench.subjects.ENTRIES", (200, 2000))
+    for operator in ops.operators():
+        monkeypatch.setattr(operator.module("bench"), "MOST_TABLE", 2 * 10**6, raising=False)
+    rows = random_rows("--random", 1, "--seed", 4, "--dtype", "float32")
+    assert len(rows) == sum(2 if operator.differentiated else 1 for operator in ops.operators())
+    more = random_rows("sample-logits", "--random", 3, "--seed", 4, "--dtype", "float32")
+    assert more[:2] == [row for row in rows if row[0] == "sample-logits"]
+    assert len(set(more)) == 6
+    assert not set(more) & set(random_rows("sample-logits", "--random", 1, "--seed", 5, "--dtype", "float32"))
+
+
+@pytest.mark.parametrize(
+    ("args", "words"), [("sample-logits --seed 1", "--op-seed"), ("shard-index --random 1 --rows 5", "its own")]
+)
+def test_random_jobs_take_no_sizes_and_a_seed_needs_them(args, words):
+    assert words in cli("bench", *args.split(), status=2).err

@@ -13,6 +13,11 @@ from helpers import POOL, environment, finish, folder, run, save, spawn
 pytestmark = pytest.mark.usefixtures("here")
 
 
+def test_the_handlers_are_there_before_numpy_is_imported():
+    script = "import sys; from opcli.cli import signals; signals.install(); sys.exit('numpy' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", script], env=environment()).returncode == 0
+
+
 def test_a_signal_ends_a_library_that_never_returns():
     script = """
 from opcli.cli import signals; import ctypes; signals.install(); print(flush=True)

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from opcli.host import Array
-from opcli.ops.case import Attrs, Peer, Rng, Tensors, Workload, is_plain
+from opcli.ops.case import Attrs, Peer, Rng, Tensors, Workload, between, is_plain
 
 
 def probabilities(rng: Rng, rows: int, classes: int) -> tuple[Tensors, Attrs]:
@@ -18,6 +18,11 @@ WORKLOADS = (
     Workload("wide", probabilities, {"rows": 60_000, "classes": 1000}),
     Workload("narrow", probabilities, {"rows": 3_000_000, "classes": 10}),
 )
+
+
+def random(rng: Rng, entries: int) -> Workload:
+    classes = between(rng, 2, 50_000)
+    return Workload("hard", probabilities, {"rows": -(-entries // classes), "classes": classes})
 
 
 def with_numpy(t: Tensors, attrs: Attrs) -> Peer | None:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from opcli.ops.case import Attrs, Peer, Rng, Tensors, Workload, is_plain, normal, zipf
+from opcli.ops.case import MOST_TABLE, Attrs, Peer, Rng, Tensors, Workload, between, is_plain, normal, zipf
 from opcli.ops.sequence_pool.bench import geometric
 
 MODES = {"SUM": "sum", "AVERAGE": "mean", "MAX": "max"}
@@ -22,6 +22,14 @@ WORKLOADS = (
     Workload("wide", bags("AVERAGE", False), {"rows": 400_000, "width": 200, "classes": 200_000, "length": 20}),
     Workload("narrow", bags("SUM", True), {"rows": 1_500_000, "width": 24, "classes": 2_000_000, "length": 6}),
 )
+
+
+def random(rng: Rng, entries: int) -> Workload:
+    width = between(rng, 2, 1500)
+    classes = between(rng, 1000, MOST_TABLE // width)
+    sizes = {"rows": -(-entries // width), "width": width, "classes": classes, "length": between(rng, 1, 300)}
+    pooltype = str(rng.choice(["SUM", "AVERAGE"]))
+    return Workload(pooltype.lower(), bags(pooltype, bool(rng.integers(2))), sizes)
 
 
 def with_torch(torch: Any, t: dict[str, Any], attrs: Attrs) -> Peer | None:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from opcli.host import Array
-from opcli.ops.case import Attrs, Peer, Rng, Tensors, Workload, is_plain, normal, on_device, zipf
+from opcli.ops.case import MOST_TABLE, Attrs, Peer, Rng, Tensors, Workload, between, is_plain, normal, on_device, zipf
 from opcli.ops.hierarchical_sigmoid.reference import paths
 
 
@@ -30,6 +30,14 @@ WORKLOADS = (
     Workload("half", model(False), {"rows": 30_000, "width": 192, "classes": 60_000}, "float16"),
     Workload("small", model(False), {"rows": 64, "width": 64, "classes": 2000}),
 )
+
+
+def random(rng: Rng, entries: int) -> Workload:
+    width = between(rng, 2, 1500)
+    classes = between(rng, 4, min(MOST_TABLE // width, 200_000))
+    rows = -(-entries // (width * classes.bit_length()))
+    skewed = bool(rng.integers(2))
+    return Workload("skewed" if skewed else "even", model(skewed), {"rows": rows, "width": width, "classes": classes})
 
 
 def _steps(t: Tensors, attrs: Attrs, dtype: Any) -> tuple[Array, Array, Array]:

@@ -10,3 +10,7 @@ def word_counts(rng: Rng, classes: int) -> tuple[Tensors, Attrs]:
 
 
 WORKLOADS = (Workload("skewed", word_counts, {"classes": 100_000}),)
+
+
+def random(rng: Rng, entries: int) -> Workload:
+    return Workload("skewed", word_counts, {"classes": entries // 100 + 2})

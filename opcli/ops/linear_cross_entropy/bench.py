@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from opcli.ops.case import Attrs, Peer, Rng, Tensors, Workload, is_plain, normal, zipf
+from opcli.ops.case import Attrs, Peer, Rng, Tensors, Workload, between, is_plain, normal, zipf
 from opcli.ops.softmax_cross_entropy.bench import torch_loss
 
 
@@ -17,6 +17,12 @@ WORKLOADS = (
     Workload("wide", head, {"rows": 768, "width": 512, "classes": 32_000}),
     Workload("narrow", head, {"rows": 1536, "width": 48, "classes": 100_000}),
 )
+
+
+def random(rng: Rng, entries: int) -> Workload:
+    width = between(rng, 8, 1024)
+    classes = between(rng, 100, 50_000)
+    return Workload("head", head, {"rows": -(-entries // classes), "width": width, "classes": classes})
 
 
 def with_torch(torch: Any, t: dict[str, Any], attrs: Attrs) -> Peer | None:

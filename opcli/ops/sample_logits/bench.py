@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from opcli.host import Array
-from opcli.ops.case import Attrs, Peer, Rng, Tensors, Workload, normal, on_device, zipf
+from opcli.ops.case import Attrs, Peer, Rng, Tensors, Workload, between, normal, on_device, zipf
 from opcli.ops.sample_logits.reference import sample
 
 
@@ -18,6 +18,13 @@ WORKLOADS = (
     Workload("wide", logits, {"rows": 2000, "classes": 32_000, "samples": 2000}),
     Workload("narrow", logits, {"rows": 100_000, "classes": 500, "samples": 20}),
 )
+
+
+def random(rng: Rng, entries: int) -> Workload:
+    classes = between(rng, 200, 200_000)
+    return Workload(
+        "drawn", logits, {"rows": -(-entries // classes), "classes": classes, "samples": between(rng, 5, 200)}
+    )
 
 
 def drawn_beforehand(labels: Array, classes: int, attrs: Attrs, dtype: Any) -> tuple[Array, Array, Array]:

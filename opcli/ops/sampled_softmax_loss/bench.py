@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from opcli.ops.case import Attrs, Peer, Rng, Tensors, Workload, is_plain, normal, on_device, zipf
+from opcli.ops.case import MOST_TABLE, Attrs, Peer, Rng, Tensors, Workload, between, is_plain, normal, on_device, zipf
 from opcli.ops.sample_logits.bench import drawn_beforehand
 from opcli.ops.softmax_cross_entropy.bench import torch_loss
 
@@ -19,6 +19,14 @@ WORKLOADS = (
     Workload("wide", model, {"rows": 2048, "width": 256, "classes": 100_000, "samples": 4096}),
     Workload("narrow", model, {"rows": 100_000, "width": 16, "classes": 50_000, "samples": 64}),
 )
+
+
+def random(rng: Rng, entries: int) -> Workload:
+    width = between(rng, 8, 512)
+    samples = between(rng, 5, 2000)
+    classes = between(rng, 2 * samples, MOST_TABLE // width)
+    sizes = {"rows": -(-entries // (samples + width)), "width": width, "classes": classes, "samples": samples}
+    return Workload("drawn", model, sizes)
 
 
 def with_torch(torch: Any, t: dict[str, Any], attrs: Attrs) -> Peer | None:

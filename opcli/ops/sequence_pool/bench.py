@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from opcli.host import Array, distinct
-from opcli.ops.case import Attrs, Peer, Rng, Tensors, Workload, is_plain, normal, offsets, padding_mask
+from opcli.ops.case import Attrs, Peer, Rng, Tensors, Workload, between, is_plain, normal, offsets, padding_mask
 from opcli.ops.sequence_pool import ROOTS
 
 
@@ -38,6 +38,13 @@ WORKLOADS = (
     Workload("padded", padded, {"rows": 96_000, "width": 768, "length": 200}, "bfloat16"),
     Workload("small", sequences("SUM"), {"rows": 1000, "width": 48, "length": 15}),
 )
+
+
+def random(rng: Rng, entries: int) -> Workload:
+    width = between(rng, 2, 1500)
+    kind = str(rng.choice(["sum", "average", "max", "padded"]))
+    sizes = {"rows": -(-entries // width), "width": width, "length": between(rng, 1, 300)}
+    return Workload(kind, padded if kind == "padded" else sequences(kind.upper()), sizes)
 
 
 def with_numpy(t: Tensors, attrs: Attrs) -> Peer | None:

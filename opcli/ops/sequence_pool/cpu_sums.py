@@ -111,6 +111,8 @@ def _mend(i: int, rows: Rows, cut: Cut, roots: int, out: Pooled) -> None:
                 if row >= 0:
                     total += np.float64(rows.values[row, c]) * (rows.weights[r] if present(rows.weights) else 1)
                     count += 1
+                    if math.isnan(total):
+                        break
             if count:
                 out.values[i, c] = total / divisor(float(count), roots, 1.0)
 

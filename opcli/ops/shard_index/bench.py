@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from opcli.ops.case import Attrs, Peer, Rng, Tensors, Workload
+from opcli.ops.case import Attrs, Peer, Rng, Tensors, Workload, between
 
 
 def indices(rng: Rng, rows: int, classes: int) -> tuple[Tensors, Attrs]:
@@ -15,6 +15,10 @@ WORKLOADS = (
     Workload("column", indices, {"rows": 12_000_000, "classes": 3_000_000}),
     Workload("small", indices, {"rows": 2000, "classes": 50_000}),
 )
+
+
+def random(rng: Rng, entries: int) -> Workload:
+    return Workload("column", indices, {"rows": entries // 4 + 1, "classes": between(rng, 100, 10**9)})
 
 
 def _peer(where: Any, t: dict[str, Any], attrs: Attrs) -> Peer:

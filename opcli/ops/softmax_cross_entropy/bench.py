@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from opcli.host import Array
-from opcli.ops.case import Attrs, Peer, Rng, Tensors, Workload, is_plain, normal, padding_mask, zipf
+from opcli.ops.case import Attrs, Peer, Rng, Tensors, Workload, between, is_plain, normal, padding_mask, zipf
 
 
 def logits(rng: Rng, rows: int, classes: int) -> tuple[Tensors, Attrs]:
@@ -24,6 +24,11 @@ WORKLOADS = (
     Workload("padded", documents, {"rows": 1536, "classes": 65_000, "length": 192}, "bfloat16"),
     Workload("small", logits, {"rows": 64, "classes": 500}),
 )
+
+
+def random(rng: Rng, entries: int) -> Workload:
+    classes = between(rng, 4, 200_000)
+    return Workload("hard", logits, {"rows": -(-entries // classes), "classes": classes})
 
 
 def with_numpy(t: Tensors, attrs: Attrs) -> Peer | None:

@@ -20,6 +20,7 @@ from opcli.engine.run import blocks, survey
 from opcli.engine.run.blocks import Bound
 from opcli.host import Array
 from opcli.host.clock import Clock
+from opcli.kernels import HUGE
 from opcli.ops.case import Tensors
 from opcli.ops.job import counted
 from opcli.ops.tensors import MASK
@@ -190,5 +191,9 @@ def least_traffic(bound: Bound, line: int) -> dict[str, int]:
 def _difference(name: str, ours: Array, theirs: Array, dtype: str) -> str:
     if dtype not in ("float16", "bfloat16") or ours.shape != theirs.shape:
         return verify.difference(name, theirs, ours, PEER_RTOL)
-    error = float(np.linalg.norm(theirs - ours) / np.linalg.norm(ours))
+    masked = abs(ours) >= HUGE / 2  # such an entry would drown all the others, and is infinite in float16
+    if not np.array_equal(masked, abs(theirs) >= HUGE / 2):
+        return f"{name}: it masks other entries"
+    error = float(np.linalg.norm(np.where(masked, 0, theirs) - np.where(masked, 0, ours)))
+    error = error and error / float(np.linalg.norm(ours[~masked]) or np.finfo(np.float32).tiny)
     return "" if error <= HALF_PEER_ERROR else f"{name}: it is off by {error:.0%} of its norm"

@@ -41,14 +41,14 @@ def _give_back(pages: mmap.mmap) -> None:
         _evict(sum(map(len, _idle.copy())) - MOST_IDLE)
 
 
-def _take(size: int) -> mmap.mmap:
+def _take(size: int) -> tuple[mmap.mmap, bool]:
     for pages in sorted(_idle.copy(), key=len):
         if size <= len(pages) <= size * 1.25:
             with contextlib.suppress(ValueError):  # another thread was quicker
                 _idle.remove(pages)
-                return pages
+                return pages, False
     _evict(size)
-    return _fresh(size, huge=True)
+    return _fresh(size, huge=True), True
 
 
 def _fresh(size: int, huge: bool) -> mmap.mmap:
@@ -74,10 +74,16 @@ def zeros(shape: Shape, dtype: Any, seldom_touched: bool = False) -> Array:
     return np.ndarray(shape, dtype, _fresh(size + -size % HUGE_PAGE, huge=not seldom_touched))
 
 
-def empty(shape: Shape, dtype: Any) -> Array:
-    if (count := math.prod(shape)) * 8 < LEAST or (size := count * np.dtype(dtype).itemsize) < LEAST:
-        return np.empty(shape, dtype)
-    pages = _take(size + -size % HUGE_PAGE)
+def recycled(shape: Shape, dtype: Any) -> tuple[Array, bool]:
+    """An array of at least LEAST bytes, and whether it is fresh, and so holds zeros."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    pages, is_fresh = _take(size + -size % HUGE_PAGE)
     array = np.ndarray(shape, dtype, pages)  # NumPy makes this array the base of every view of it
     weakref.finalize(array, _give_back, pages).atexit = False
-    return array
+    return array, is_fresh
+
+
+def empty(shape: Shape, dtype: Any) -> Array:
+    if (count := math.prod(shape)) * 8 < LEAST or count * np.dtype(dtype).itemsize < LEAST:
+        return np.empty(shape, dtype)
+    return recycled(shape, dtype)[0]

@@ -1,13 +1,19 @@
 """What an operator's pass is given to run its kernels with, and the CPU's kind of it."""
 
+import math
 from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from opcli.host import Array, Shape, buffers, threads
 from opcli.kernels import LANES, Fault, crew, native
+from opcli.kernels.primitives import Matrix
 from opcli.kernels.signature import Kernel
 
 if TYPE_CHECKING:
     from opcli.kernels.tables import RowSums
+
+MOST_CLEARED = 64 << 20  # bytes
 
 
 class Launcher:
@@ -82,13 +88,17 @@ class Launcher:
         """Wait until all that was launched is done."""
 
 
+def clear(start: int, stop: int, data: Matrix) -> None:
+    for at in range(start, stop):
+        data[at] = 0
+
+
 class Threads(Launcher):
     """A kernel's result must not depend on how its range is cut: the cuts follow the thread count."""
 
     module = "cpu"
     panel_bytes = 8 << 20
     empty = staticmethod(buffers.empty)
-    zeros = staticmethod(buffers.zeros)
 
     def __init__(self, count: int | None) -> None:
         self._count = count
@@ -96,6 +106,18 @@ class Threads(Launcher):
     @property
     def count(self) -> int:
         return self._count or threads.usable_cores()
+
+    def zeros(self, shape: Shape, dtype: Any) -> Array:
+        """Threads clear recycled memory sooner than the system clears fresh pages.
+
+        But what is much larger than the cache is better cleared by the system, just before a kernel touches it.
+        """
+        if not buffers.LEAST <= math.prod(shape) * np.dtype(dtype).itemsize <= MOST_CLEARED:
+            return buffers.zeros(shape, dtype)
+        array, is_fresh = buffers.recycled(shape, dtype)
+        if not is_fresh:
+            self.run(clear, array.nbytes, 1, array.reshape(-1).view(np.uint8))
+        return array
 
     def vectors(self, count: int) -> int:
         return -(-count // LANES)

@@ -123,10 +123,10 @@ class OwnedRowSums:
     def __init__(self, cpu: Threads, rows: int, width: int, dtype: Any, is_narrowed: bool) -> None:
         spill = buffers.zeros((rows, width), np.float64, seldom_touched=True)
         self.cpu = cpu
-        self.is_zeroed = not is_narrowed
-        """Fresh zeros cost more than the sums do, so they are for tables of which many rows may stay untouched."""
+        self.is_zeroed = not is_narrowed and rows * width * np.dtype(dtype).itemsize > buffers.KEPT
+        """Fresh zeros cost more than the sums do, so they are for large tables of which much may stay untouched."""
         sums = (buffers.zeros if self.is_zeroed else buffers.empty)((rows, width), dtype)
-        self.table = Table(sums, spill, buffers.zeros((rows, 2), "f8"))
+        self.table = Table(sums, spill, (buffers.zeros if self.is_zeroed else cpu.zeros)((rows, 2), np.float64))
 
     def _bytes(self, slots: Array, rows: Array) -> int:
         return len(rows) * slots.shape[1] * (self.table.sums[:1].nbytes + 256)

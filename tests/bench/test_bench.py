@@ -13,7 +13,7 @@ import pytest
 from helpers import POOL, SAMPLES, cli, save
 
 from opcli import ops
-from opcli.bench import machine
+from opcli.bench import machine, measure
 from opcli.cli.bench import SIZES
 from opcli.ops.case import Peer
 from opcli.ops.shard_index import bench, cpu
@@ -153,3 +153,8 @@ def test_random_jobs_follow_the_seed_alone(monkeypatch):
 )
 def test_random_jobs_take_no_sizes_and_a_seed_needs_them(args, words):
     assert words in cli("bench", *args.split(), status=2).err
+
+
+@pytest.mark.parametrize(("theirs", "agrees"), [([-np.inf, 1, 2.01], True), ([-1e20, 1, 3], False), ([0, 1, 2], False)])
+def test_a_16_bit_peer_is_judged_apart_from_masked_entries(theirs, agrees):
+    assert agrees == (not measure._difference("Out", np.float32([-1e20, 1, 2]), np.float32(theirs), "float16"))

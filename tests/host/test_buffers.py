@@ -1,6 +1,9 @@
 """Memory that is used again."""
 
+import numpy as np
+
 from opcli.host import buffers
+from opcli.kernels.launch import Threads
 
 
 def test_memory_is_recycled_only_when_no_view_of_it_is_left():
@@ -20,3 +23,11 @@ def test_idle_memory_is_capped(monkeypatch):
     held = [buffers.empty((8 << 20,), "u1") for _ in range(5)]
     held.clear()
     assert sum(map(len, buffers._idle)) <= 20 << 20
+
+
+def test_recycled_zeros_are_zeros():
+    for _ in range(3):
+        array = Threads(3).zeros((1_000_003, 3), np.float32)
+        assert not array.any()
+        array[...] = 1
+        del array

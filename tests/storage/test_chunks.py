@@ -84,6 +84,13 @@ def test_fortran_order(rng, shape):
     assert_reads_as("in.npy", "in", values, rng)
 
 
+@pytest.mark.parametrize("dtype", ["u1", "f2", "f4", "f8"])
+@pytest.mark.parametrize("shape", [(30_011, 53), (37, 40_009), (531, 47, 45)])
+def test_fortran_order_in_squares(shape, dtype, rng):
+    np.save("in.npy", values := np.asfortranarray(rng.integers(0, 250, shape).astype(dtype)))
+    assert_reads_as("in.npy", "in", values, rng)
+
+
 CODECS = {"zstd": hdf5plugin.Zstd(), "bzip2": hdf5plugin.BZip2(), "lzf": {"compression": "lzf"}}
 
 

@@ -27,9 +27,9 @@ from opcli.kernels.launch import HOST, Threads
 from opcli.ops.job import Job
 from opcli.storage.arrays import Arrays, ArraySink, as_array
 from opcli.storage.files import Files
-from opcli.storage.offsets import Offsets, checked_levels, count_sequences, held_levels
+from opcli.storage.offsets import checked_levels, count_sequences, held_levels
 from opcli.storage.source import ArraySource, bits_as_bfloat16
-from opcli.storage.spelling import Form
+from opcli.storage.spelling import level_name
 
 BUDGET = 8 << 30  # arrays that need no conversion cost nothing to slice, so blocks may be large
 MOST_CALLERS = 256
@@ -63,14 +63,13 @@ class Recipe:
         self._cpu = Threads(request.threads)
         self._last: tuple[list[Shape], Job | None] = [], None
         """The shapes that the guards last passed."""
-        self._inputs = [
-            (name, member.name, member.source.dtype, inputs.stored[name] is not member.source)
-            for name, member in inputs.members.items()
-        ]
-        """For each input: its name, its key in the call, its type, and whether it is uint16 that means bfloat16."""
-        levels = zip(inputs.lod_members, inputs.lod, strict=True)
-        self._levels = [(member.name, member.source.dtype, level.form) for member, level in levels]
-        self._others = container.looks(but=[each.name for each in (*inputs.members.values(), *inputs.lod_members)])
+        levels = {level_name(request.operator.inputs[0].name, at): each for at, each in enumerate(inputs.lod_members)}
+        members = {**inputs.members, **levels}
+        self._members = [(name, member.name, member.source.dtype) for name, member in members.items()]
+        """For each input and each level of the LoD: its name, its key in the call, and its type."""
+        self._forms = {name: level.form for name, level in zip(levels, inputs.lod, strict=True)}
+        self._bfloat16 = [name for name, member in inputs.members.items() if inputs.stored[name] is not member.source]
+        self._others = container.looks(but=[member.name for member in members.values()])
         sources = Bound.of(request, program, job, inputs.stored, []).sources
         self._each_row, self._each_sequence = blocks.item_bytes(program, program.whole, sources)
         converted = (name for name in program.tables if sources[name].dtype != program.inputs[name].dtype)
@@ -83,21 +82,18 @@ class Recipe:
                 return None
         arrays = {}
         shapes = []
-        for name, key, dtype, is_bfloat16 in self._inputs:
+        for name, key, dtype in self._members:
             if type(array := tensors[key]) is not ndarray:
                 array = as_array(key, array, self._request.device)
-            if array.dtype != dtype:
+            if array.dtype is not dtype and array.dtype != dtype:
                 return None
-            arrays[name] = bits_as_bfloat16(array) if is_bfloat16 else array
+            arrays[name] = array
             shapes.append(array.shape)
+        for name in self._bfloat16:
+            arrays[name] = bits_as_bfloat16(arrays[name])
         levels = []
-        for key, dtype, form in self._levels:
-            if type(array := tensors[key]) is not ndarray:
-                array = as_array(key, array, self._request.device)
-            if array.dtype != dtype:
-                return None
-            levels.append((array, form))
-            shapes.append(array.shape)
+        for name in self._forms:
+            levels.append((arrays[name], self._forms[name]))
         program = self.program
         last_shapes, job = self._last
         if job is None or shapes != last_shapes:
@@ -110,19 +106,18 @@ class Recipe:
         rows = job.rows
         launcher = self._cpu if self._request.device == "cpu" else resident
         if launcher is None or rows * self._each_row + job.sequences * self._each_sequence > self._budget:
-            stored = {name: ArraySource(key, arrays[name]) for name, key, _, _ in self._inputs}
-            return _in_blocks(Bound.of(self._request, program, job, stored, self._lod(levels, rows)), resident)
+            return _in_blocks(self._bound(job, arrays), resident)
         try:
             return run_whole(program, job, arrays, held_levels(levels, rows, launcher) if levels else [], launcher)
         except Exception:
-            self._lod(levels, rows)  # bad offsets are the first thing to refuse
+            self._bound(job, arrays)  # which refuses bad offsets, and they come first
             raise
 
-    def _lod(self, levels: list[tuple[Any, Form]], rows: int) -> list[Offsets]:
-        stored = [
-            (ArraySource(key, array), form) for (key, _, _), (array, form) in zip(self._levels, levels, strict=True)
-        ]
-        return checked_levels(self.program.operator.inputs[0].name, rows, stored)
+    def _bound(self, job: Job, arrays: Mapping[str, Any]) -> Bound:
+        stored = {name: ArraySource(key, arrays[name]) for name, key, _ in self._members}
+        levels = [(stored.pop(name), form) for name, form in self._forms.items()]
+        lod = checked_levels(self.program.operator.inputs[0].name, job.rows, levels)
+        return Bound.of(self._request, self.program, job, stored, lod)
 
 
 class Caller:

@@ -5,8 +5,8 @@ A kernel is a plain Python function over the operations of `primitives`. It come
     kernel(i, ...)            one item. It runs on the CPU and on the GPU, and returns True if the item is bad.
     kernel(start, stop, ...)  a range of items, on the CPU alone. It returns the first bad item, or -1.
 
-Its arguments are ints, floats, bools, contiguous arrays of one or two axes, None for an array that is absent, and
-named tuples of these. Only `compiler` imports Numba, and only when the cache lacks a kernel.
+Its arguments are ints, floats, bools, contiguous arrays of one or two axes, None for an array that is absent,
+`signature.scratch`, and named tuples of these. Only `compiler` imports Numba, and only when the cache lacks a kernel.
 A kernel cannot use `:=`, which Numba fails to type.
 """
 
@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 HUGE = 1e20  # stands in for an infinity, as in Paddle's TolerableValue
 LANES = 16
-"""The numbers in a vector. In a GPU kernel the name stands for the `lanes` of the launch."""
+"""The numbers in a vector. In a kernel the name stands for the `lanes` of the launch."""
 ON_GPU = False
 """True in a kernel that is compiled for a GPU."""
 

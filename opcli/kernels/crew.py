@@ -167,9 +167,9 @@ class Crew:
         with contextlib.suppress(RuntimeError):
             while self.size < size:
                 seat = self.size
-                self.board.seats[seat, LOCK] = self.board.seats[seat, LOCK] or _held_lock()
-                threading.Thread(target=self._serve, args=(seat,), name="opcli", daemon=True).start()
+                self.board.seats[seat, LOCK] = _held_lock()
                 self.size += 1
+                threading.Thread(target=self._serve, args=(seat,), name="opcli", daemon=True).start()
 
     def _serve(self, seat: int) -> None:
         native.call(serve, seat, seat + 1, (self.board,), release_gil=True)

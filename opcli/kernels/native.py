@@ -45,7 +45,9 @@ def _linker() -> tuple[Any, Any, tuple[str, ...]]:
 
 def has_feature(name: str) -> bool:
     """Whether kernels are compiled for a processor that has this feature, by LLVM's name for it."""
-    return f"+{name}" in os.environ.get("NUMBA_CPU_FEATURES", _linker()[2][-1]).split(",")
+    with phase("compile"), building:
+        features = _linker()[2][-1]
+    return f"+{name}" in os.environ.get("NUMBA_CPU_FEATURES", features).split(",")
 
 
 def _load(kernel: Kernel, lanes: int, types: tuple[Any, ...]) -> None:

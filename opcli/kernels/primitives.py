@@ -62,7 +62,8 @@ def store_first(array: Matrix, row: int, column: int, value: Any, count: int) ->
 def load_strip(array: Matrix, row: int, column: int) -> Vector:
     """As `load`, in a CPU launch with the lanes of `strip_lanes`, and with no test of where the row ends.
 
-    A half of the vector that would pass that end moves back, so it repeats some columns.
+    What would pass that end moves back, so it repeats some columns. If the row is under 16 wide, the further lanes
+    hold anything.
     """
 
 

@@ -101,19 +101,20 @@ def check_offsets(i: int, offsets: Matrix, total: int) -> bool:
 def held_levels(levels: Sequence[tuple[Any, Form]], rows: int, launcher: Launcher) -> list[Any]:
     """Arrays of any type and form as offsets that kernels take. Bad ones raise `Fault`: see `checked_levels`."""
     found: list[Any] = []
-    for level, form in reversed(levels):
-        total = len(found[0]) - 1 if found else rows
-        if level.ndim != 1 and count_sequences(level, form) < 0:
-            raise Fault(0)
+    total = rows
+    for level, form in levels[::-1]:
         if level.ndim != 1 or not is_usable(level, INT64):
+            if count_sequences(level, form) < 0:
+                raise Fault(0)
             level = convert(level.reshape(math.prod(level.shape), 1), INT64, "", level.shape).reshape(-1)
         if form is not OFFSETS:
             level = as_offsets(np.asarray(level), form, 0, total)
-        if len(level) == 0:
+        if (sequences := len(level) - 1) < 0:
             raise Fault(0)
-        device = HOST if type(level) is np.ndarray and launcher.module != "cpu" else launcher
-        device.run(check_offsets, len(level) // RUN + 1, 8 * RUN, level, total, team=device.team_for(RUN))
+        device = launcher if launcher.module == "cpu" or type(level) is not np.ndarray else HOST
+        device.run(check_offsets, sequences // RUN + 1, 8 * RUN, level, total, team=device.team_for(RUN))
         found.insert(0, level)
+        total = sequences
     return found
 
 

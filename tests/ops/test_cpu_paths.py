@@ -97,3 +97,9 @@ def test_logits_that_are_not_finite(classes):
     logits[:, :2] = [[-np.inf, 0], [0, np.inf], [0, np.nan], [np.nan, 0], [1, -np.inf]]
     losses = opcli.run(SCE, {"Logits": logits, "Label": np.zeros(5, int)})["Loss"][:, 0]
     np.testing.assert_allclose(losses, [np.inf, np.inf, np.nan, np.nan, np.log1p((classes - 2) / np.e)], 1e-6)
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_the_mean_of_ones_is_one(dtype):
+    lengths = np.arange(1, 120)
+    assert (pool(np.ones((lengths.sum(), 20), dtype), lengths, "AVERAGE") == 1).all()

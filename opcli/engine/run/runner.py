@@ -40,9 +40,8 @@ class Runner:
         self._tables = tables
         self._passes = []
         for node in sweep.nodes:
-            self._passes.append(
-                (node, _pass_class(job.plan.operator, launcher.module, node.module, node.name)(job, launcher))
-            )
+            kernels = _pass_class(job.plan.operator, launcher.module, node.module, node.name)
+            self._passes.append((node, kernels(job, launcher)))
 
     def run(self, block: Block) -> None:
         """Compute a block. The results that it brings no room for are allocated, and left in it."""

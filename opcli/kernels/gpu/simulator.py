@@ -44,12 +44,15 @@ class _Matrix:
     def __len__(self) -> int:
         return self.shape[0]
 
+    def _index(self, at: Any) -> Any:
+        return at if type(at) is tuple else divmod(at, self.shape[1])
+
     def __getitem__(self, at: Any) -> Any:
-        value = self.values[at if type(at) is tuple else (at, 0)] if self.is_present else 0
+        value = self.values[self._index(at)] if self.is_present else 0
         return self.type(value) if issubclass(self.type, np.floating) else int(value)
 
     def __setitem__(self, at: Any, value: Any) -> None:
-        self.values[at if type(at) is tuple else (at, 0)] = value
+        self.values[self._index(at)] = value
 
 
 def _primitives(lanes: int) -> dict[str, Any]:
@@ -72,7 +75,7 @@ def _primitives(lanes: int) -> dict[str, Any]:
         **dict.fromkeys(("log1p", "log1p_unit"), np.log1p),
         **{"exp_nonpositive": np.exp, "expm1_nonpositive": np.expm1, "log": np.log, "where": np.where},
         **{"any_of": np.any, "total": np.sum, "largest": np.max, "popcount": int.bit_count, "atomic_add": atomic_add},
-        "present": lambda x: x.is_present,
+        "present": lambda x: getattr(x, "is_present", True),
         "type_of": lambda x: x.type,
         "until_aligned": lambda x, row, column: (
             -(x.address + (row * x.shape[1] + column) * x.itemsize) % 64 // x.itemsize

@@ -50,7 +50,7 @@ from opcli.ops.plan import Plan
 
 TILE = 32  # rows
 ROWS_AHEAD = 2
-CACHED = 1024 << 10  # bytes of W that are taken to be in the cache
+CACHED = 1 << 20  # bytes of W that are taken to be in the cache
 
 
 class Tile(NamedTuple):

@@ -6,7 +6,7 @@ work however the lengths vary. Another launch, whose results have `owners`, goes
 
 from opcli.kernels import LANES
 from opcli.kernels.primitives import prefetch, prefetch_vector, present
-from opcli.ops.sequence_pool.rows import Cut, Pooled, Rows, claim, source
+from opcli.ops.sequence_pool.rows import Cut, Pooled, Rows, bounds, claim, source
 
 LOOKUPS = 32  # rows of a table that are on their way at a time
 UNCACHED = 64 << 20  # bytes of a table that no cache holds much of
@@ -41,7 +41,7 @@ def rows_of(i: int, cut: Cut, out: Pooled) -> tuple[int, int]:
     if present(out.owners):
         s, begin, end = claim(cut, i, out.owners)
         return begin, end if s >= 0 else begin
-    return cut.offsets[i] - cut.first, cut.offsets[i + 1] - cut.first
+    return bounds(cut, i)
 
 
 def rows_ahead(rows: Rows, end: int) -> int:

@@ -118,6 +118,7 @@ def _mend(i: int, rows: Rows, cut: Cut, roots: int, out: Pooled) -> None:
 
 
 def add(start: int, stop: int, rows: Rows, cut: Cut, rule: Rule, out: Pooled) -> int:
+    """Rows of one strip are pooled in one loop. Wider ones go a sequence at a time, so that it is read in order."""
     width = out.values.shape[1]
     real = type_of(out.values)
     roots = 0 if present(out.owners) else rule.roots
@@ -136,7 +137,7 @@ def add(start: int, stop: int, rows: Rows, cut: Cut, rule: Rule, out: Pooled) ->
                         pooled /= divisor(real(count), roots, real(1))
                 elif end - begin <= cut.longest:
                     sums, count = _add_bands(rows, begin, end, c)
-                    pooled = cast(sums * (1 / divisor(float(count), roots, 1.0)), out.values)
+                    pooled = cast(sums / divisor(float(count), roots, 1.0) if roots else sums, out.values)
                 else:
                     continue
                 if count > 0:

@@ -1,7 +1,7 @@
 """Arrays in memory, behind the same two interfaces as files."""
 
 import math
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from opcli.storage.raw import Raw
 from opcli.storage.scratch import Scratch
 from opcli.storage.sink import Layout, Sink
 from opcli.storage.source import RAGGED, ArraySource, Container, Source, require_scalar
+from opcli.storage.spelling import level_name
 
 
 def as_array(name: str, value: Any, device: str = "gpu") -> Any:
@@ -85,6 +86,15 @@ class Arrays(Container):
                 look = _values if name in self._read else _form if name in self._opened else _presence
                 found.append((name, look, look(name, value)))
         return found
+
+
+def copied_levels(name: str, levels: Sequence[Any], launcher: Launcher) -> dict[str, Any]:
+    """A result's LoD, from offsets of any device, in arrays of its own."""
+    copies = {}
+    for number, offsets in enumerate(levels):
+        copies[level_name(name, number)] = copy = launcher.empty(offsets.shape, offsets.dtype)
+        launcher.write(copy, offsets)
+    return copies
 
 
 class ArraySink(Sink):

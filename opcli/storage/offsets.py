@@ -58,17 +58,6 @@ class Regular(Sequences):
             yield start, evenly(min(size, self.sequences - start), self.length, start)
 
 
-class Held(Sequences):
-    """Offsets in an array of any device. They come as one window."""
-
-    def __init__(self, offsets: Any) -> None:
-        self.sequences = len(offsets) - 1
-        self._offsets = offsets
-
-    def _windows(self, size: int) -> Iterator[tuple[int, Array]]:
-        yield 0, self._offsets
-
-
 def as_offsets(values: Array, form: Form, start: int, end: int) -> Array:
     """Lengths or starts as the offsets of sequences that lie between `start` and `end`."""
     offsets = np.empty(len(values) + 1, INT64)

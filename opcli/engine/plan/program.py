@@ -123,13 +123,6 @@ class Program(Plan):
         return label.width == classes >= 2 or 3 <= label.width < classes
 
     @cached_property
-    def has_parts(self) -> bool:
-        """Whether results are stored with more than their values: with a LoD, or by their rows."""
-        return bool(self.sparse) or any(
-            slot.tensor.lod and range(self.levels)[slot.tensor.lod] for slot in self.outputs.values()
-        )
-
-    @cached_property
     def whole(self) -> Sweep:
         """All the nodes, for a job of one block."""
         return self._sweep(self.nodes)

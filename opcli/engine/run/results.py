@@ -26,14 +26,15 @@ def held_layout(job: Job, name: str) -> Layout:
 
 
 def layouts(program: Program, job: Job, lod: Sequence[Sequences], but: Container[str] = ()) -> dict[str, Layout]:
-    """Everything that is written, by the names that it is stored under. Of `but`, only the LoD is."""
+    """Everything that is written, but for `but`, by the names that it is stored under."""
     results: dict[str, Result] = {}
     for name, slot in program.outputs.items():
         if name in program.sparse:
             results[name] = RowSparse(held_layout(job, name))
-        elif (levels := lod[slot.tensor.lod] if slot.tensor.lod else []) or name not in but:
+        elif name not in but:
+            levels = lod[slot.tensor.lod] if slot.tensor.lod else []
             results[name] = Ragged(layout(job, slot), [level.sequences for level in levels])
-    return {name: each for name, each in spelt_out(results).items() if name not in but}
+    return spelt_out(results)
 
 
 def layouts_of(bound: Bound) -> dict[str, Layout]:

@@ -13,8 +13,8 @@ from opcli.kernels.launch import Launcher
 from opcli.ops import indices
 from opcli.ops.job import Block, Job
 from opcli.ops.padding import on_host
-from opcli.storage.arrays import ArraySink
-from opcli.storage.offsets import Held, evenly
+from opcli.storage.arrays import ArraySink, copied_levels
+from opcli.storage.offsets import evenly
 
 
 def _indices(program: Program, job: Job, block: Block) -> Iterator[Block]:
@@ -53,12 +53,13 @@ def run_whole(
             if name in block:
                 is_matrix = len(slot.shape) == 1 and program.axes == 1
                 found[name] = block[name] if is_matrix else block[name].reshape(job.shape(slot))
-        if program.has_parts:
-            levels = list(map(Held, lod))
-            sink = ArraySink(results.layouts(program, job, levels, but=found), launcher)
-            results.write_rest(program, job, levels, runner.finish(), sink)
+            if lod and slot.tensor.lod:
+                found |= copied_levels(name, lod[slot.tensor.lod], launcher)
+        if program.sparse:
+            sink = ArraySink(results.layouts(program, job, [], but=found), launcher)
+            results.write_rest(program, job, [], runner.finish(), sink)
             found |= sink.arrays()
-        elif len(found) < len(program.outputs):
+        elif not found.keys() >= program.outputs.keys():
             for name, [(_, values)] in runner.finish().items():
                 if name in program.outputs:
                     found[name] = launcher.put(values).reshape(program.outputs[name].shape)

@@ -21,6 +21,7 @@ from opcli.kernels.primitives import (
     load_whole,
     positions,
     prefetch,
+    prefetch_vector,
     present,
     store_first,
     store_over,
@@ -117,6 +118,10 @@ def _score(top: int, bottom: int, model: Model, tile: Tile, is_even: bool) -> No
         if k < 0 or tile.lengths[k] == 0:
             continue
         i = top + k
+        c = 0
+        while c <= last:
+            prefetch_vector(x, i + 2 * ROWS_AHEAD, c)
+            c = hidden(c + LANES)
         ending = load(x, i, last)
         at = k * depth
         while at < k * depth + (depth if is_even else tile.lengths[k]):  # a fixed count spares a wrong guess

@@ -9,7 +9,7 @@ from opcli.ops.job import Block
 from opcli.ops.plan import Plan
 from opcli.ops.sequence_pool import ROOTS, passes
 from opcli.ops.sequence_pool.cpu_maxima import maximum
-from opcli.ops.sequence_pool.cpu_spread import Streamed, spread
+from opcli.ops.sequence_pool.cpu_spread import SPARE, Streamed, spread
 from opcli.ops.sequence_pool.cpu_sums import add
 from opcli.ops.sequence_pool.rows import COUNT, FIRST, LAST, Cut, Pooled, Rows, Rule, bounds, span
 
@@ -95,6 +95,6 @@ class Gradient(passes.Pooling):
         if roots is None:
             return self.route(block, dx)
         rows = max(TILE // max(dx.shape[1], 1), 1)
-        out = Streamed(dx.reshape(1, -1), scratch(1, rows * dx.shape[1] + LANES, dx.dtype))
+        out = Streamed(dx.reshape(1, -1), scratch(1, rows * dx.shape[1] + SPARE * LANES, dx.dtype))
         args = block.get("Mask"), self.cut(block, rows), roots, block["Out@GRAD"], out
         self.launcher.run(spread, len(dx), dx.shape[1] * dx.itemsize + 16, *args)

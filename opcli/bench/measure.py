@@ -1,6 +1,7 @@
 """One row of a benchmark: check, warm up, and time in turns with the peers."""
 
 import statistics
+import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -194,6 +195,6 @@ def _difference(name: str, ours: Array, theirs: Array, dtype: str) -> str:
     masked = abs(ours) >= HUGE / 2  # such an entry would drown all the others, and is infinite in float16
     if not np.array_equal(masked, abs(theirs) >= HUGE / 2):
         return f"{name}: it masks other entries"
-    error = float(np.linalg.norm(np.where(masked, 0, theirs) - np.where(masked, 0, ours)))
-    error = error and error / float(np.linalg.norm(ours[~masked]) or np.finfo(np.float32).tiny)
+    norm = max(float(np.linalg.norm(ours[~masked])), sys.float_info.min)
+    error = float(np.linalg.norm(theirs[~masked] - ours[~masked])) / norm
     return "" if error <= HALF_PEER_ERROR else f"{name}: it is off by {error:.0%} of its norm"

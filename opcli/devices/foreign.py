@@ -68,7 +68,8 @@ def adopt(tensors: Mapping[str, Any]) -> tuple[dict[str, Any], StreamLauncher | 
                 continue
             value = _from_interface(name, value)
         adopted[name] = value
-        first = first if first is not None else value
+        if first is None:
+            first = value
         if value.card is not first.card:
             raise InputError(f"{name} is on another GPU than the tensors before it")
         if value.stream != first.stream:

@@ -108,7 +108,7 @@ class Npz(Container):
 
     def _open(self, name: str) -> Source:
         label = self.label_of(name)
-        (info, header) = self._header(name)
+        info, header = self._header(name)
         claimed = header.length + Source(label, header.shape, header.dtype).nbytes
         if min(header.shape, default=0) < 0 or claimed > info.file_size or not self._archive.can_hold(info):
             raise Damaged(

@@ -26,7 +26,7 @@ def held_layout(job: Job, name: str) -> Layout:
 
 
 def layouts(program: Program, job: Job, lod: Sequence[Sequences], but: Container[str] = ()) -> dict[str, Layout]:
-    """Everything that is written, but for `but`, by the names that it is stored under."""
+    """The results, by the names that they are stored under. Those in `but` are left out."""
     results: dict[str, Result] = {}
     for name, slot in program.outputs.items():
         if name in program.sparse:

@@ -165,11 +165,9 @@ def _lookup(plan: Plan) -> tuple[int, RowIndex]:
 def _rule(plan: Plan) -> Rule | None:
     """None for FIRST and LAST."""
     pooltype = plan.attrs["pooltype"]
-    return (
-        None
-        if pooltype in ("FIRST", "LAST")
-        else Rule(ROOTS.get(pooltype, -1), plan.attrs["pad_value"], None if plan.compat else True)
-    )
+    if pooltype in ("FIRST", "LAST"):
+        return None
+    return Rule(ROOTS.get(pooltype, -1), plan.attrs["pad_value"], nan_wins=None if plan.compat else True)
 
 
 class Pooling(Pass[Any]):

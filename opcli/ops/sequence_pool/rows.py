@@ -56,6 +56,7 @@ class Pooled(NamedTuple):
 
 class Rule(NamedTuple):
     roots: int
+    """The power of √length that divides a sum, or −1 for MAX."""
     pad: float
     nan_wins: bool | None
     """True, or None if a NaN counts only in a sequence's first row. So it is known at compile time."""

@@ -103,3 +103,14 @@ def test_logits_that_are_not_finite(classes):
 def test_the_mean_of_ones_is_one(dtype):
     lengths = np.arange(1, 120)
     assert (pool(np.ones((lengths.sum(), 20), dtype), lengths, "AVERAGE") == 1).all()
+
+
+@pytest.mark.parametrize("pooltype", ["SUM", "MAX"])
+@pytest.mark.parametrize("changed", [[0, 9, 4, 8], [0, -5, 4, 8], [0, 4, 10**12, 8]])
+def test_offsets_that_change_after_their_check_are_not_followed(pooltype, changed, monkeypatch):
+    def checked_and_changed(levels, rows, launcher):
+        return [np.array(changed)]
+
+    monkeypatch.setattr("opcli.engine.call.held_levels", checked_and_changed)
+    with pytest.raises(opcli.InputError, match="changed while it was read"):
+        pool(np.ones((8, 3), "f4"), [2, 2, 4], pooltype)

@@ -4,9 +4,11 @@ One launch pools the short sequences. Its items are the block's rows and sequenc
 work however the lengths vary. Another launch, whose results have `owners`, goes over the slots for pieces.
 """
 
+import numpy as np
+
 from opcli.kernels import LANES
 from opcli.kernels.primitives import prefetch, prefetch_vector, present
-from opcli.ops.sequence_pool.rows import Cut, Pooled, Rows, bounds, claim, source
+from opcli.ops.sequence_pool.rows import Cut, Pooled, Rows, claim, source
 
 LOOKUPS = 32  # rows of a table that are on their way at a time
 UNCACHED = 64 << 20  # bytes of a table that no cache holds much of
@@ -41,7 +43,12 @@ def rows_of(i: int, cut: Cut, out: Pooled) -> tuple[int, int]:
     if present(out.owners):
         s, begin, end = claim(cut, i, out.owners)
         return begin, end if s >= 0 else begin
-    return bounds(cut, i)
+    return cut.offsets[i] - cut.first, cut.offsets[i + 1] - cut.first
+
+
+def lie_outside(begin: int, end: int, cut: Cut) -> bool:
+    """Offsets are checked beforehand, but a file may change. A branch costs less than clamping them would."""
+    return bool(np.uint64(end) > np.uint64(cut.rows) or np.uint64(begin) > np.uint64(end))
 
 
 def rows_ahead(rows: Rows, end: int) -> int:

@@ -6,7 +6,7 @@ import numpy as np
 
 from opcli.kernels import LANES
 from opcli.kernels.primitives import cast, hidden, load_strip, present, store_strip, where
-from opcli.ops.sequence_pool.cpu_items import fetch, results_of, rows_ahead, rows_of
+from opcli.ops.sequence_pool.cpu_items import fetch, lie_outside, results_of, rows_ahead, rows_of
 from opcli.ops.sequence_pool.rows import BAD, Cut, Pooled, Rows, Rule, end_row, source
 
 
@@ -19,6 +19,8 @@ def maximum(start: int, stop: int, rows: Rows, cut: Cut, rule: Rule, out: Pooled
         for c in range(0, max(x.shape[1], 1), LANES):
             for i in range(group, group + together):
                 begin, end = rows_of(i, cut, out)
+                if lie_outside(begin, end, cut):
+                    return i
                 if end - begin > cut.longest or (present(out.owners) and end == begin):
                     continue
                 head = end_row(cut, out.owners[i] if present(out.owners) else i, False) - cut.first

@@ -28,7 +28,7 @@ from opcli.kernels.primitives import (
     where,
 )
 from opcli.kernels.tables import locate
-from opcli.ops.sequence_pool.cpu_items import AHEAD, fetch, results_of, rows_ahead, rows_of
+from opcli.ops.sequence_pool.cpu_items import AHEAD, fetch, lie_outside, results_of, rows_ahead, rows_of
 from opcli.ops.sequence_pool.rows import BAD, Cut, Pooled, Rows, Rule, divisor, source
 
 BAND = 32  # rows
@@ -102,7 +102,7 @@ def _add_bands(rows: Rows, begin: int, end: int, c: int) -> tuple[Vector, int]:
 def _mend(i: int, rows: Rows, cut: Cut, roots: int, out: Pooled) -> None:
     """Take the sums of row i that are not finite again, in float64."""
     begin, end = rows_of(i, cut, out)
-    for c in range(out.values.shape[1] if end - begin <= cut.longest else 0):
+    for c in range(out.values.shape[1] if end - begin <= cut.longest and not lie_outside(begin, end, cut) else 0):
         if not math.isfinite(out.values[i, c]):
             total = 0.0
             count = 0
@@ -130,6 +130,8 @@ def add(start: int, stop: int, rows: Rows, cut: Cut, rule: Rule, out: Pooled) ->
         for c in range(0, max(width, 1), LANES):
             for i in range(group, group + together):
                 begin, end = rows_of(i, cut, out)
+                if lie_outside(begin, end, cut):
+                    return i
                 if end - begin <= BAND:
                     total, count = _add_rows(rows, begin, end, c)
                     pooled = cast(total, out.values)

@@ -13,11 +13,14 @@ from llvmlite import ir
 from numba.extending import intrinsic
 from numpy.polynomial import Chebyshev, Polynomial
 
+from opcli.kernels import LANES
 from opcli.kernels.compiler.vector import call, suffix
 
 Operand: TypeAlias = "Lanes | float"
 LN2_HIGH = 0.693145751953125  # few bits, so that its product with an exponent is exact
 LN2_LOW = 1.42860682030941723212e-6
+EXPM1_TAYLOR = Polynomial([1 / math.factorial(k + 1) for k in range(16)])
+EXPM1_ECONOMISED = EXPM1_TAYLOR.convert(kind=Chebyshev, domain=[-0.35, 0.35]).truncate(6).convert(kind=Polynomial)
 
 
 class Lanes:
@@ -30,11 +33,7 @@ class Lanes:
         self.info: np.finfo[Any] = np.finfo(np.dtype("f4" if self.single else "f8"))
 
     def _value(self, other: Operand) -> Any:
-        return (
-            other.value
-            if isinstance(other, Lanes)
-            else ir.Constant(self.value.type, [float(other)] * self.value.type.count)
-        )
+        return other.value if isinstance(other, Lanes) else ir.Constant(self.value.type, [float(other)] * LANES)
 
     def _new(self, value: Any) -> "Lanes":
         return Lanes(self.builder, value)
@@ -70,9 +69,7 @@ class Lanes:
         return result
 
     def integers(self, value: int) -> Any:
-        return ir.Constant(
-            ir.VectorType(ir.IntType(self.info.bits), self.value.type.count), [value] * self.value.type.count
-        )
+        return ir.Constant(ir.VectorType(ir.IntType(self.info.bits), LANES), [value] * LANES)
 
     def bits(self) -> Any:
         return self.builder.bitcast(self.value, self.integers(0).type)
@@ -91,9 +88,7 @@ def _on_vectors(formula: Callable[[Lanes], Lanes]) -> Callable[[Any], Any]:
 
 def _expm1_series(r: Lanes) -> Lanes:
     """(exp(r) − 1) / r for |r| ≤ ln 2 / 2."""
-    taylor = Polynomial([1 / math.factorial(k + 1) for k in range(16)])
-    economised = taylor.convert(kind=Chebyshev, domain=[-0.35, 0.35]).truncate(6).convert(kind=Polynomial)
-    return r.polynomial(list(economised.coef if r.single else taylor.coef[:13]))
+    return r.polynomial(list(EXPM1_ECONOMISED.coef if r.single else EXPM1_TAYLOR.coef[:13]))
 
 
 def _atanh_series(s: Lanes, terms: int) -> Lanes:

@@ -88,14 +88,11 @@ class Sampling(Pass[Any]):
 
     def prepare(self) -> None:
         plan = self.plan
-        inputs = plan.inputs
-        self.own = (
-            "Samples" if "Samples" in inputs else "CustomizedSamples" if "CustomizedSamples" in inputs else "Labels"
-        )
+        self.own = next(name for name in ("Samples", "CustomizedSamples", "Labels") if name in plan.inputs)
         if self.own == "Labels":
-            self.sample = sample_of(self.job)
-            self.law = draw(self.sample)[1]
-            self.listed = Drawn(*map(self.launcher.put, as_columns(self.sample, plan["NT"], plan["NT+S"], plan.dtype)))
+            wanted = sample_of(self.job)
+            self.law = draw(wanted)[1]
+            self.listed = Drawn(*map(self.launcher.put, as_columns(wanted, plan["NT"], plan["NT+S"], plan.dtype)))
 
     def classes(self, block: Block) -> Classes:
         return Classes(block[self.own], self.listed.classes, block.get("Labels"))

@@ -1,5 +1,6 @@
 """Batch evaluation of PaddlePaddle Fluid operators on Numba kernels."""
 
+import os
 from collections.abc import Iterable, Mapping
 from functools import cache
 from typing import Any
@@ -31,6 +32,7 @@ def run(
     compat: str | None = None,
     uint16: str | None = None,
     ignore: Iterable[str] = (),
+    model: str | os.PathLike[str] | None = None,
     **attributes: Any,
 ) -> dict[str, Any]:
     """Evaluate an operator, or with `grad` its gradient, and return its outputs by name.
@@ -38,13 +40,16 @@ def run(
     Names, checks and kernels are those of `opcli run`, and `tensors` is never modified. One that is None is
     absent. `outputs` chooses the results, and with `grad` may name forward ones too. With `device="gpu"`,
     tensors may already be on the GPU, and the results then stay there. Bad input raises `InputError`.
-    A tensor that is not used gives an `UnusedWarning`, unless `ignore` names it.
+    A tensor that is not used gives an `UnusedWarning`, unless `ignore` names it. `model` is a model's folder,
+    which gives a loss its head, and pooling its attributes.
 
         >>> run("sequence-pool", {"X": [1.0, 2.0, 5.0], "X@LOD0": [0, 2, 3]}, pooltype="SUM")["Out"]
         array([3., 5.])
     """
     has_defaults = outputs is None and threads is None and memory is None and compat is None and uint16 is None
-    if has_defaults and device == "cpu" and not (grad or grad_ones or ignore):  # a short key is quicker to look up
+    if (
+        has_defaults and device == "cpu" and not (grad or grad_ones or ignore or model)
+    ):  # a short key is quicker to look up
         return _caller()(operator)(tensors, attributes)
     call = _caller()(
         operator,
@@ -57,5 +62,6 @@ def run(
         compat=compat,
         uint16=uint16,
         ignore=(ignore,) if isinstance(ignore, str) else tuple(ignore),
+        model=None if model is None else os.fspath(model),
     )
     return call(tensors, attributes)

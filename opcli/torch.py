@@ -76,7 +76,7 @@ def _to_rows(sums: torch.Tensor, loss_shape: torch.Size, offsets: torch.Tensor |
     """The gradient of each sequence's sum, for each of its rows."""
     if offsets is None:
         return sums[:, None].expand(loss_shape)
-    return sums.repeat_interleave(offsets.to(sums.device).diff(), 0, output_size=loss_shape[0])
+    return sums.repeat_interleave(offsets.to(sums.device).diff(), 0, output_size=loss_shape.numel()).view(loss_shape)
 
 
 class _Underivable(torch.autograd.Function):

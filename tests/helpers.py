@@ -31,6 +31,7 @@ POOL = {"X": np.float32([[1, 2], [3, 4], [5, 9]]), "X@LOD0": np.array([0, 2, 3])
 FAULTY = "uneven-tree|clipped|custom-tree-f|max-nan|soft-f"
 POOLED = [[2, 3], [5, 9]]
 SCE = "softmax-cross-entropy"
+LCE = "linear-cross-entropy"
 SCORES = {"Logits": np.float32([[0, 1, 4, 2], [3, 0, 1, 0.5], [1, 1, 0, 5]]), "Label": np.array([2, 0, 3])}
 HEAD = {"X": np.float32([[1, 2], [3, 4]]), "Label": np.array([1, 4])}
 W = np.arange(12, dtype="f4").reshape(6, 2) / 10
@@ -146,6 +147,15 @@ def assert_close(actual, expected, slack=1):
             np.testing.assert_allclose(got, want, rtol, rtol / 4 * ordinary.max(initial=0), err_msg=name)
         else:
             np.testing.assert_array_equal(got, want, name)
+
+
+def log_softmax(logits):
+    logits = np.asarray(logits, "f8")
+    return logits - np.logaddexp.reduce(logits, -1, keepdims=True)
+
+
+def token_losses(logits, labels):
+    return -np.take_along_axis(log_softmax(logits), np.asarray(labels)[..., None], -1)[..., 0]
 
 
 def operators_on(module):

@@ -8,11 +8,13 @@ import numpy as np
 from opcli.host import Array
 from opcli.ops.case import Attrs, Case, Refusal, Tensors, changed, offsets
 from opcli.ops.declare import Operator
+from opcli.ops.losses import LOSS_MASK
 from opcli.ops.tensors import MASK, Kind, Role
-from opcli.storage.spelling import level_name
+from opcli.storage.spelling import PACKED_OFFSETS, level_name
 
 MASKS = np.array([[1, 1, 1, 0], [0, 1, 1, 1], [1, 0, 1, 1]]), np.array([[0, 0, 0, 0, 0, 0], [1, 1, 0, 1, 1, 1]])
 """Padding on the right and on the left, holes, and a sequence with no row."""
+ANSWERS = np.array([[0, 0, 1, 0], [0, 0, 1, 1], [1, 1, 1, 0]])
 ROWS = 12
 
 
@@ -30,12 +32,20 @@ def _masked(operator: Operator, case: Case, mask: Array, attrs: Attrs) -> Case:
     return replace(case, tensors=tensors | {MASK.name: mask}, attrs=case.attrs | attrs)
 
 
+def _packed(case: Case) -> Case:
+    return replace(case, tensors=case.tensors | {PACKED_OFFSETS[0]: offsets([2, 2, 4, 1, 3])})
+
+
 def _forms(operator: Operator, case: Case) -> Iterator[tuple[str, Case]]:
     if operator.pools:
         yield from ((f"padded-{number}", _masked(operator, case, mask, {})) for number, mask in enumerate(MASKS, 1))
+        yield "packed", _packed(_masked(operator, case, MASKS[0], {}))
         return
     yield "padded", _masked(operator, case, MASKS[0], {"shift": False})
     yield "padded-shifted", _masked(operator, case, MASKS[1], {"shift": True})
+    yield "packed-shifted", _packed(_masked(operator, case, MASKS[0], {"shift": True}))
+    prompted = _masked(operator, case, MASKS[0], {"shift": True})
+    yield "loss-mask", replace(prompted, tensors=prompted.tensors | {LOSS_MASK.name: ANSWERS})
     lod = {level_name(operator.inputs[0].name, 0): offsets([5, 0, 1, 6])}
     yield "lod-shifted", replace(case, tensors=case.tensors | lod, attrs=case.attrs | {"shift": True})
     if operator.label in case.tensors and not case.attrs.get("soft_label"):
@@ -57,3 +67,4 @@ def padded_refusals(operator: Operator, case: Case) -> Iterator[Refusal]:
         yield Refusal("Mask has the shape [4, 3]", form.tensors | {MASK.name: form.tensors[MASK.name].T}, form.attrs)
         if operator.loss:
             yield Refusal("shifted already", form.tensors, case.attrs)
+            yield Refusal("LossMask[0, 2, 0] is 2", form.tensors | {LOSS_MASK.name: 2 * ANSWERS}, form.attrs)

@@ -1,10 +1,13 @@
 """What a file holds, which operators fit it, and where its first NaN is."""
 
 import contextlib
+import math
 import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
+
+import numpy as np
 
 from opcli import ops
 from opcli.checks import walk
@@ -17,6 +20,7 @@ from opcli.host import Shape
 from opcli.ops.job import Job
 from opcli.ops.tensors import MASK, Kind, Tensor
 from opcli.storage.files import Files
+from opcli.storage.offsets import Offsets
 from opcli.storage.source import Container, Source, check_written
 from opcli.storage.spelling import level_name, normal
 
@@ -90,6 +94,13 @@ def _every_group(text: str, files: Files, unreadable: list[InputError]) -> Itera
 def _open(group: Container, name: str) -> Source:
     check_written(source := group.tensor(name))
     return source
+
+
+def _row_of(position: list[int], shape: Shape, levels: list[Offsets]) -> int:
+    """The row of an entry. The LoD of packed rows runs over several axes."""
+    if not position or not levels:
+        return 0
+    return int(np.ravel_multi_index(position, shape)) // (math.prod(shape) // levels[-1].total)
 
 
 def _describe(lods: walk.Lods, name: str) -> TensorInfo:
@@ -200,7 +211,8 @@ def check_finite(text: str, files: Files) -> tuple[Finding | None, int]:
             if bad:
                 sequence: list[int] = []
                 with contextlib.suppress(InputError):
-                    sequence = sequence_of((bad[0] or [0])[0], walk.Lods(group).of(name))
+                    levels = walk.Lods(group).of(name)
+                    sequence = sequence_of(_row_of(bad[0], group.tensor(name).shape, levels), levels)
                 return Finding(group.label, name, *bad, sequence), count
     if unreadable:
         raise InputError(f"the {count:,} tensors are finite, but a NaN could hide in what is not one: {unreadable[0]}")

@@ -77,12 +77,13 @@ def sequences_in(bound: Bound, rows: range) -> tuple[range, Array]:
 
 
 def excerpt(bound: Bound, rows: range, flat: bool = False) -> Problem:
-    """Some rows of a job, with its tables. A padded batch keeps its axes unless `flat`, or a sequence is cut."""
+    """Some rows of a job, with its tables. Whole sequences of a padded batch keep their axes, unless `flat`."""
     job = bound.job
     plan = bound.job.plan
     operator = bound.job.plan.operator
     length = math.prod(job.lead[1:])
-    is_whole = not flat and plan.axes > 1 and length > 0 and rows.start % length == rows.stop % length == 0
+    is_padded = plan.axes > 1 and not plan.levels
+    is_whole = is_padded and not flat and length > 0 and rows.start % length == rows.stop % length == 0
     lead = (len(rows) // length, *job.lead[1:]) if is_whole else (len(rows),)
     has_lod = not is_whole and bool(plan.levels or plan.axes > 1)
     sequences, offsets = sequences_in(bound, rows) if has_lod or operator.pools else (range(0), np.zeros(1))

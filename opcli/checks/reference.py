@@ -12,9 +12,9 @@ from opcli.host import Array, Shape, is_float
 from opcli.ops.case import Attrs, Tensors
 from opcli.ops.declare import Operator
 from opcli.ops.indices import FIRST_LABELS
-from opcli.ops.losses import SEQUENCE_LOSS, SEQUENCE_ROWS
+from opcli.ops.losses import LOSS_MASK, SEQUENCE_LOSS, SEQUENCE_ROWS
 from opcli.ops.tensors import MASK, Kind, Role
-from opcli.storage.spelling import level_name, levels_in
+from opcli.storage.spelling import PACKED_OFFSETS, level_name, levels_in
 
 
 def result_type(problem: Problem) -> str:
@@ -32,6 +32,8 @@ def _aim(operator: Operator, t: Tensors, attrs: Attrs, offsets: Array, live: Arr
             for tensor in operator.inputs
             if tensor.target and tensor.name in t
         }
+    if LOSS_MASK.name in t:
+        live = live & (np.roll(t[LOSS_MASK.name][:, 0], -1 if attrs["shift"] else 0) != 0)
     if operator.label in t and not attrs.get("soft_label"):
         live = live & (t[operator.label] != attrs["ignore_index"]).any(1)
     return live
@@ -50,6 +52,8 @@ def exact(problem: Problem, grad: bool, dtype: str) -> Tensors:
     attrs = {attribute.name: attribute.default for attribute in operator.attributes} | problem.attrs | {"dtype": dtype}
     levels = [t.pop(name) for name in levels_in(t, data)]
     lead = _lead(operator, t, bool(levels))
+    if PACKED_OFFSETS[0] in t:
+        levels = [t.pop(PACKED_OFFSETS[0])]
     count = math.prod(lead)
     by_rows = [x for x in operator.reads(grad) if x.role is Role.ROW and x.name in t]
     offsets = levels[-1] if levels else np.arange(math.prod(lead[:-1]) + 1) * lead[-1]

@@ -35,7 +35,7 @@ from opcli.storage.files import Files
 from opcli.storage.scratch import Scratch
 from opcli.storage.sink import Sink
 from opcli.storage.source import Access, Decoded, Linear, Source
-from opcli.storage.spelling import level_name
+from opcli.storage.spelling import PACKED_OFFSETS, level_name
 
 Change = Callable[[str, Array], Array]
 """Gives an input, or some of its rows, in float64 and altered."""
@@ -109,7 +109,7 @@ class Rounding:
         self.computed = plan.dtype
         self.step = 2.0 ** (-24 if plan.dtype.itemsize == 4 else -44)
         self.stored: DType = min((slot.dtype for slot in forward), key=lambda dtype: dtype.itemsize, default=plan.dtype)
-        self.saturating = [slot.tensor.name for slot in forward if not slot.tensor.numerics.positive]
+        self.saturating = [slot.tensor.name for slot in forward if slot.tensor.numerics.saturates]
         # A serial sum of n terms is off by about √n roundings of the whole.
         self.growth = max(math.sqrt(max(job.rows, *(slot.width for slot in floats.values()), 1)) / 16, 2)
 
@@ -170,12 +170,12 @@ def streamed_tolerances(prepared: Prepared, folder: Path) -> Mapping[str, Source
     operator = job.plan.operator
     rounding = Rounding(job)
     attrs = {a.name: job.attrs[a.name] for a in operator.attributes if a.from_files}
-    request = replace(bound.request, flags=attrs, bindings=(), supplements=(), ignore=(), device="cpu")
+    request = replace(bound.request, flags=attrs, bindings=(), supplements=(), ignore=(), model=None, device="cpu")
     checked = {tensor.name for tensor in operator.stored if tensor.kind is Kind.FLOAT}
-    lod = {
-        level_name(operator.inputs[0].name, 0): np.concatenate([[0], *(each[1:] for _, each in level.windows())])
-        for level in bound.lod[-1:]
-    }
+    lod = {}
+    if bound.lod:
+        offsets = np.concatenate([[0], *(each[1:] for _, each in bound.lod[-1].windows())])
+        lod[PACKED_OFFSETS[0] if job.plan.axes > 1 else level_name(operator.inputs[0].name, 0)] = offsets
     for kind, change in rounding.trials():
         inputs = {
             name: Decoded(source, np.dtype("f8"), partial(change, name))

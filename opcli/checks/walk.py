@@ -1,6 +1,7 @@
 """Going through a file's groups and tensors, and finding each tensor's LoD."""
 
 import contextlib
+import math
 from collections.abc import Iterator
 from functools import cache, lru_cache
 
@@ -66,6 +67,10 @@ class Lods:
         """One that belongs to the tensor must be right. A bare `offsets` is taken where it fits."""
         source = self.group.tensor(name)
         if own := self._stored(name) or [(level, Form.OFFSETS) for level in source.lod]:
+            for axes in range(2, len(source.shape)):  # packed rows keep their leading axes
+                with contextlib.suppress(InputError):
+                    if (rows := math.prod(source.shape[:axes])) != source.rows:
+                        return checked_levels(name, rows, own)
             return checked_levels(name, source.rows, own)
         if self._members and owner_of(name) is None:
             with contextlib.suppress(InputError):

@@ -75,6 +75,7 @@ binding: Callable[[Any], Any] = together(
         help="Bind a tensor to a dataset of the input, to FILE:dataset, or to a one-tensor file.",
     ),
     click.option("--with", "supplements", multiple=True, metavar="FILE", help="Supply what the input lacks."),
+    click.option("--model", metavar="FOLDER", help="Take the head, or the way to pool, from a model's folder."),
     click.option("--ignore", multiple=True, metavar="NAME", help="Leave a tensor or an attribute out on purpose."),
     click.option("--uint16", type=click.Choice(["bfloat16", "integer"]), help="What uint16 data stands for."),
 )

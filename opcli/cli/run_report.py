@@ -16,7 +16,9 @@ def as_data(report: Report) -> dict[str, Any]:
 
 
 def _loss(figures: dict[str, Any]) -> str:
-    line = "{rows:,} rows, sum {sum:.10g}, mean {mean:.6g}, perplexity {perplexity:.6g}".format(**figures)
+    line = "{rows:,} rows, sum {sum:.10g}, mean {mean:.6g}".format(**figures)
+    if figures["perplexity"] is not None:
+        line += f", perplexity {figures['perplexity']:.6g}"
     if "first_not_finite" in figures:
         line += f". It is not finite from row {figures['first_not_finite']}"
     return line + (f" of {figures['first_not_finite_in']}" if "first_not_finite_in" in figures else "")
@@ -88,12 +90,14 @@ def show_batch(reports: Sequence[Report], total: dict[str, Any], seconds: float)
         status = "skipped: an earlier output" if report.status == "skipped" else report.status
         row = [report.input, text(status, STYLES.get(report.status, "dim"))]
         if has_loss and report.loss:
-            row += "{rows:,} {sum:.8g} {mean:.5g} {perplexity:.5g}".format(**report.loss.figures()).split()
+            figures = report.loss.figures()
+            row += "{rows:,} {sum:.8g} {mean:.5g}".format(**figures).split()
+            row += [] if total["perplexity"] is None else [f"{figures['perplexity']:.5g}"]
         elif report.status == "done":
             row += [report.output or "", duration(report.seconds["total"])]
         rows.append(row)
     columns = [">Rows", ">Sum", ">Mean", ">Perplexity"] if has_loss else ["Output", ">Time"]
-    show(["Input", "Status", *columns], rows)
+    show(["Input", "Status", *(columns[:-1] if has_loss and total["perplexity"] is None else columns)], rows)
     if len(rows) < len(reports):
         say(text(f"and {len(reports) - len(rows):,} more; --json lists them all", "dim"))
     say()

@@ -67,9 +67,13 @@ class Recipe:
         members = {**inputs.members, **levels}
         self._members = [(name, member.name, member.source.dtype) for name, member in members.items()]
         """For each input and each level of the LoD: its name, its key in the call, and its type."""
-        self._forms = {name: level.form for name, level in zip(levels, inputs.lod, strict=True)}
+        self._probes = [(probe._replace(members=()), [each.name for each in probe.members]) for probe in inputs.probes]
+        found = [probe.gives for probe in inputs.probes if probe.gives]
+        self._forms = {name: level.form for name, level in zip(found or levels, inputs.lod, strict=True)}
+        self._shapes = [member.source.shape for member in members.values()] if inputs.is_for_one_shape else None
         self._bfloat16 = [name for name, member in inputs.members.items() if inputs.stored[name] is not member.source]
-        self._others = container.looks(but=[member.name for member in members.values()])
+        probed = [member for probe in inputs.probes for member in probe.members]
+        self._others = container.looks(but=[member.name for member in (*members.values(), *probed)])
         sources = Bound.of(request, program, job, inputs.stored, []).sources
         self._each_row, self._each_sequence = blocks.item_bytes(program, program.whole, sources)
         converted = (name for name in program.tables if sources[name].dtype != program.inputs[name].dtype)
@@ -91,12 +95,16 @@ class Recipe:
             shapes.append(array.shape)
         for name in self._bfloat16:
             arrays[name] = bits_as_bfloat16(arrays[name])
+        if self._probes and not self._probe(tensors, arrays):
+            return None
         levels = []
         for name in self._forms:
             levels.append((arrays[name], self._forms[name]))
         program = self.program
         last_shapes, job = self._last
-        if job is None or shapes != last_shapes:
+        if job is None or shapes != last_shapes or self._probes:
+            if self._shapes not in (None, shapes):
+                return None
             if not (counts := program.measure(arrays, count_sequences(*levels[-1]) if levels else None)):
                 return None
             job = Job(program, *counts, program.attrs, self.found)
@@ -113,8 +121,22 @@ class Recipe:
             self._bound(job, arrays)  # which refuses bad offsets, and they come first
             raise
 
+    def _probe(self, tensors: Mapping[str, Any], arrays: dict[str, Any]) -> bool:
+        """Whether each probe finds what it did before. The offsets that one finds are added to `arrays`."""
+        for probe, keys in self._probes:
+            try:
+                found = probe.look(*(ArraySource(key, as_array(key, tensors[key])) for key in keys))
+            except InputError:
+                return False
+            if type(found) is not type(probe.found) or (not probe.gives and found != probe.found):
+                return False
+            if probe.gives:
+                arrays[probe.gives] = found
+        return True
+
     def _bound(self, job: Job, arrays: Mapping[str, Any]) -> Bound:
-        stored = {name: ArraySource(key, arrays[name]) for name, key, _ in self._members}
+        keys = {name: key for name, key, _ in self._members}
+        stored = {name: ArraySource(keys.get(name, name), array) for name, array in arrays.items()}
         levels = [(stored.pop(name), form) for name, form in self._forms.items()]
         lod = checked_levels(self.program.operator.inputs[0].name, job.rows, levels)
         return Bound.of(self._request, self.program, job, stored, lod)
@@ -167,9 +189,9 @@ class Caller:
         request = replace(self._request, flags=flags)
         with Files() as files:
             inputs = bind(request, container := Arrays(tensors, request.device), files)
-            if len(inputs.members) < len(inputs.stored):  # a table lies in shards, which each call opens anew
+            if not inputs.is_repeatable:  # as when a table lies in files, which each call opens anew
                 bound = Bound.of(request, *compiled(request, inputs), inputs.stored, inputs.lod)
-                return _in_blocks(bound, resident), inputs.unused_tensors
+                return _in_blocks(bound, resident), [name for name in inputs.unused_tensors if name in tensors]
         recipe = Recipe(replace(request, flags={}), inputs, container)
         if len(self._recipes) >= MOST_SIGNATURES:
             self._recipes.clear()

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from opcli import ops
-from opcli.errors import InputError
+from opcli.errors import InputError, Option
 from opcli.host.threads import MAX_THREADS, usable_cores
 from opcli.ops.declare import Operator
 
@@ -25,6 +25,8 @@ class Request:
     bindings: tuple[str, ...] = ()
     """NAME=SOURCE"""
     supplements: tuple[str, ...] = ()
+    model: str | None = None
+    """A folder of transformers or sentence-transformers."""
     ignore: tuple[str, ...] = ()
     device: str = "cpu"
     threads: int | None = None
@@ -48,6 +50,8 @@ class Request:
             raise InputError(f"uint16 is {self.uint16!r}, but it must be 'bfloat16' or 'integer'")
         if self.threads is not None and self.threads not in range(1, MAX_THREADS + 1):
             raise InputError(f"threads is {self.threads!r}, but it must be from 1 to {MAX_THREADS}")
+        if self.model is not None and not (operator.loss or operator.pools):
+            raise InputError(f"{operator.name} takes nothing from a model. Leave out ", Option("model"))
         known = [attribute.name for attribute in operator.attributes]
         for name in sorted(self.flags.keys() - known):
             raise InputError(f"{operator.name} has no attribute {name!r}. It has: {', '.join(known) or 'none'}")

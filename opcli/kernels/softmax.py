@@ -7,6 +7,8 @@ loss is then log1p(rest) plus a difference, which keeps its digits however confi
 import math
 from typing import Any
 
+import numpy as np
+
 from opcli.kernels import LANES, ON_GPU
 from opcli.kernels.launch import Launcher
 from opcli.kernels.primitives import (
@@ -30,6 +32,7 @@ from opcli.kernels.primitives import (
     until_aligned,
     where,
 )
+from opcli.kernels.scalars import team_sum
 from opcli.kernels.signature import Kernel
 from opcli.kernels.targets import BAD, Targets, counted_labels
 
@@ -157,6 +160,14 @@ def _streamed_softmax(x: Matrix, i: int, top: Any, scale: Any, dx: Matrix) -> No
         store_whole(dx, i, c, exp_nonpositive(load_whole(x, i, c) - peak) * factor)
     for c in range(until_aligned(dx, i, 0), last + 1, LANES):
         stream(dx, i, c, exp_nonpositive(load_whole(x, i, c) - peak) * factor)
+
+
+def mean_of(x: Matrix, i: int) -> float:
+    """The mean of a row, in float64."""
+    sums = cast(cast(0, x), np.float64)
+    for c in range(rank() * LANES, x.shape[1], team() * LANES):
+        sums += cast(load(x, i, c), np.float64)
+    return team_sum(total(sums)) / x.shape[1]
 
 
 def clear(dx: Matrix, i: int) -> None:

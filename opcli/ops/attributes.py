@@ -38,6 +38,8 @@ class Attribute:
     choices: Mapping[str, str] = field(default_factory=dict)
     """Each spelling in upper case, and the value that it stands for."""
     least: float = -math.inf
+    most: float | None = None
+    """The upper limit of a real number. With one, NaN is refused too."""
     required: bool = False
     """Whether every job needs it, and not only one with certain tensors."""
     from_files: bool = True
@@ -66,6 +68,9 @@ class Attribute:
             return self.choices[value.upper()]
         if self.type is int and not max(self.least, -(2**63)) <= value < 2**63:
             raise refusal(f"at least {self.least}" if -(2**63) <= value < 2**63 else "within 64 bits")
+        if self.most is not None and not (self.least <= value <= self.most and math.isfinite(value)):
+            limits = f"from {self.least:g} to {self.most:g}" if self.most < math.inf else f"at least {self.least:g}"
+            raise refusal(limits if math.isfinite(value) else "finite")
         return value
 
     def from_flag(self, given: Any) -> Any:

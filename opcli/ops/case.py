@@ -111,9 +111,11 @@ def without(tensors: Tensors, *names: str) -> Tensors:
 
 
 def is_plain(t: dict[str, Any], attrs: Attrs) -> bool:
-    """Whether a job has no padding and no soft labels, as most peers need."""
+    """Whether a job has no padding, no soft labels and none of the settings that most peers lack."""
     labels = t.get("Label", t.get("Labels"))
-    if "Mask" in t or attrs.get("shift") or attrs.get("soft_label") or attrs.get("padding_idx") is not None:
+    if "Mask" in t or "LossMask" in t or attrs.get("padding_idx") is not None or attrs.get("logit_scale", 1) != 1:
+        return False
+    if any(map(attrs.get, ("shift", "soft_label", "label_smoothing", "softcap", "normalize"))):
         return False
     return labels is None or (labels.ndim == 2 and not (labels == attrs.get("ignore_index", -1)).any())
 

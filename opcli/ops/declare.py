@@ -7,11 +7,12 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cache
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from opcli.errors import InputError, Option, Words
 from opcli.host.forks import cached_property
 from opcli.ops.attributes import Attribute
+from opcli.ops.foreign import IsNeutral
 from opcli.ops.plan import Inferred, Spec, Specs, Survey
 from opcli.ops.tensors import Role, Tensor
 
@@ -30,6 +31,16 @@ PREFETCH = EPMAP, TABLE_NAMES, HEIGHT_SECTIONS, REMOTE_PREFETCH = (
 )
 
 Changes = Mapping[str, Tensor | None]
+
+
+class HeadNames(NamedTuple):
+    """The tensors and attributes that stand for a language model's head, and the option that names its folder."""
+
+    option: str = "model"
+    weight: str = "W"
+    bias: str = "Bias"
+    scale: str = "logit_scale"
+    cap: str = "softcap"
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,6 +62,10 @@ class Operator:
     """The input that holds each row's true classes."""
     soft_labels: str = ""
     """The attribute that makes the labels a weight for each class."""
+    heads: tuple[HeadNames, ...] = ()
+    """What a model's folder can supply."""
+    mirrored: Mapping[str, IsNeutral] = field(default_factory=dict)
+    """Settings of the like function in other libraries, each with the test of whether it is neutral."""
     stand_ins: Mapping[str, str] = field(default_factory=dict)
     """Names that are read instead, all together, when the first of these inputs is missing."""
     instead: str = ""

@@ -1,6 +1,6 @@
 """Padding, once for every loss: each row's target, whether it counts, and the totals of each sequence."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,20 +10,33 @@ from opcli.kernels.primitives import Matrix, present, rank, team
 from opcli.kernels.scalars import last_at_most, team_sum
 from opcli.kernels.targets import Targets, counts
 from opcli.ops.job import Block, Job, Pass, refuse_first
-from opcli.ops.losses import IGNORE_INDEX, SEQUENCE_LOSS, SEQUENCE_ROWS, SHIFT
+from opcli.ops.losses import IGNORE_INDEX, LOSS_MASK, SEQUENCE_LOSS, SEQUENCE_ROWS, SHIFT
 from opcli.ops.tensors import MASK, Kind, Role
 
 
-def find_target(i: int, given: Targets, mask: Matrix, offsets: Matrix, first: int, rows: int, out: Matrix) -> bool:
+class Masks(NamedTuple):
+    """Either may be None."""
+
+    rows: Matrix
+    labels: Matrix
+
+
+def _is_in(mask: Matrix, i: int) -> bool:
+    return not present(mask) or mask[i, 0] != 0
+
+
+def find_target(i: int, given: Targets, masks: Masks, offsets: Matrix, first: int, rows: int, out: Matrix) -> bool:
     """With `offsets` the labels are shifted, and the last row of a sequence has none. `rows` is the whole job's."""
-    live = not present(mask) or mask[i, 0] != 0
+    live = _is_in(masks.rows, i)
     source = i + 1 if present(offsets) else i
     if present(offsets):
         end = min(offsets[last_at_most(offsets, len(offsets) - 1, first + i) + 1] + 0, rows)
-        live = live and first + source < end and (not present(mask) or mask[source, 0] != 0)
+        live = live and first + source < end and _is_in(masks.rows, source)
+    live = live and _is_in(masks.labels, source)
     for t in range(out.shape[1]):
         out[i, t] = given.ignored if not live else given.labels[source, t] if present(given.labels) else 0
-    return present(mask) and mask[i, 0] >> 1 != 0
+    is_bad = present(masks.rows) and masks.rows[i, 0] >> 1 != 0
+    return is_bad or (present(masks.labels) and masks.labels[i, 0] >> 1 != 0)
 
 
 class FindTargets(Pass[Launcher]):
@@ -37,10 +50,11 @@ class FindTargets(Pass[Launcher]):
         is_hard = name in block and plan.inputs[name].tensor.kind is not Kind.FLOAT
         block.targets = given = Targets(block[name], plan.attrs[IGNORE_INDEX.name]) if is_hard else Targets(None, -1)
         shifts = plan.attrs[SHIFT.name]
-        if not shifts and MASK.name not in block:
+        if not shifts and MASK.name not in block and LOSS_MASK.name not in block:
             return
         labels = self.launcher.empty((len(block.rows), given.labels.shape[1] if is_hard else 1), np.int64)
-        args = given, block.get(MASK.name), block.offsets if shifts else None, block.rows.start, self.job.rows, labels
+        masks = Masks(block.get(MASK.name), block.get(LOSS_MASK.name))
+        args = given, masks, block.offsets if shifts else None, block.rows.start, self.job.rows, labels
         self.launcher.run(find_target, len(labels), 64, *args)
         for each, slot in plan.inputs.items():
             if shifts and slot.tensor.target and each in block:
@@ -51,13 +65,14 @@ class FindTargets(Pass[Launcher]):
 
 
 def on_host(job: Job, given: Block) -> Block:
-    """A copy of any operator's block for NumPy to look at. Its mask is checked, and a loss's has its targets."""
+    """A copy of any operator's block for NumPy to look at. Its masks are checked, and a loss's has its targets."""
     block = given.holding(
         {name: widened(np.asarray(value)) for name, value in given.items() if hasattr(value, "shape")}
     )
     block.offsets = None if block.offsets is None else np.asarray(block.offsets)
-    if (mask := block.get(MASK.name)) is not None:
-        refuse_first(job, block, MASK.name, (mask != 0) & (mask != 1), ", but a mask holds only 0 and 1")
+    for name in (MASK.name, LOSS_MASK.name):
+        if (mask := block.get(name)) is not None:
+            refuse_first(job, block, name, (mask != 0) & (mask != 1), ", but a mask holds only 0 and 1")
     if not job.plan.operator.loss:
         return block
     if block.targets is None:

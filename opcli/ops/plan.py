@@ -129,6 +129,10 @@ class Inferred(NamedTuple):
     """Forward results that the gradient's pass can write too, at little cost."""
     merge: Merge | None = None
     """As for a `Node`, for the main pass."""
+    is_likelihood: bool = True
+    """A loss is minus the logarithm of its label's probability, so its mean gives a perplexity."""
+    screen: Callable[[Any, Any], None] | None = None
+    """From the job and its `IndexBlocks`, raises the refusals that depend on all the indices together."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -67,6 +67,8 @@ class Numerics(NamedTuple):
     """A port may compute a small value as the difference of large ones. If not, it must keep its digits."""
     is_log: bool = False
     """The values are logarithms of rounded numbers, so however small one is, it may be off by a rounding of 1."""
+    saturates: bool = True
+    """With this input at 0, the results have their ordinary size. If not, they may be far larger."""
     counts: bool = False
     """The values are counts, so uint16 cannot be bfloat16 in disguise."""
     masked: bool = False

@@ -16,6 +16,8 @@ class Loss:
     sum: float = 0.0
     first_bad: list[int] | None = None
     """The position of the first row that made the sum NaN or infinite."""
+    is_likelihood: bool = True
+    """It is minus the logarithm of a probability, so its mean gives a perplexity."""
 
     @staticmethod
     def of(values: Array, rows: int, first: int, lead: Shape) -> "Loss":
@@ -27,7 +29,12 @@ class Loss:
         return Loss(rows, total, [int(index) for index in np.unravel_index(first + at, lead)])
 
     def __add__(self, other: "Loss") -> "Loss":
-        return Loss(self.rows + other.rows, self.sum + other.sum, self.first_bad or other.first_bad)
+        return Loss(
+            self.rows + other.rows,
+            self.sum + other.sum,
+            self.first_bad or other.first_bad,
+            self.is_likelihood and other.is_likelihood,
+        )
 
     def figures(self) -> dict[str, Any]:
         mean = self.sum / self.rows if self.rows else math.nan
@@ -35,6 +42,6 @@ class Loss:
             "rows": self.rows,
             "sum": self.sum,
             "mean": mean,
-            "perplexity": math.inf if mean > 709 else math.exp(mean),
+            "perplexity": None if not self.is_likelihood else math.inf if mean > 709 else math.exp(mean),
         }
         return figures | ({"first_not_finite": self.first_bad} if self.first_bad else {})

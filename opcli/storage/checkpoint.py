@@ -24,7 +24,6 @@ from opcli.host import DType, is_bfloat16, named_dtype
 from opcli.storage import pickles
 from opcli.storage.pickles import Machine, Name, Span, text_of
 from opcli.storage.raw import Bytes, Fortran, LocalBytes, Part, Raw, is_transposed
-from opcli.storage.safetensors import read_json
 from opcli.storage.scratch import Scratch
 from opcli.storage.source import (
     RAGGED,
@@ -253,9 +252,6 @@ class Checkpoint(Container):
 
     def attribute(self, name: str) -> Any:
         return self._node.attributes[name]
-
-    def config(self) -> tuple[Version, dict[str, Any]] | None:
-        return read_json(self.version.path.with_name("config.json")) if self.version else None
 
     def _open(self, name: str) -> Source:
         member = self._node.members[name]

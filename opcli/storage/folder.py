@@ -6,14 +6,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from opcli.errors import InputError, NotNumbers, UnknownFormat
 from opcli.host.forks import cached_property
 from opcli.storage import listing
 from opcli.storage.formats import is_named_like_tensors, open_file
-from opcli.storage.safetensors import read_json
-from opcli.storage.source import Container, Source, reading
+from opcli.storage.source import Container, Source, are_equal, reading
 from opcli.storage.versions import Version
 
 CHECKPOINT = re.compile(r"pytorch_model.*\.bin")
@@ -46,7 +43,7 @@ class ShardedModel(Container):
 
     def __init__(self, index: Path) -> None:
         with reading(str(index)):
-            version, content = read_json(index) or (Version(index), {})
+            version, content = listing.read_json(index) or (Version(index), {})
             self.shards = {
                 name: index.with_name(os.path.basename(file)) for name, file in content["weight_map"].items()
             }
@@ -89,10 +86,7 @@ def _are_equal(first: Container, second: Container, name: str) -> bool:
         ours, theirs = first.tensor(name), second.tensor(name)
     except InputError:
         return False
-    if (ours.shape, ours.dtype.str) != (theirs.shape, theirs.dtype.str) or ours.lod or theirs.lod:
-        return False
-    pairs = zip(ours.windows(), theirs.windows(), strict=True)
-    return all(np.array_equal(a.view(f"u{a.itemsize}"), b.view(f"u{b.itemsize}")) for (_, a), (_, b) in pairs)
+    return are_equal(ours, theirs)
 
 
 class Folder(Container):
@@ -130,8 +124,9 @@ class Folder(Container):
         assert self._table
         return self._table.attribute(name)
 
-    def config(self) -> tuple[Version, dict[str, Any]] | None:
-        return read_json(self._path / "config.json")
+    @property
+    def folder(self) -> Path:
+        return self._path
 
     def _describe(self, holder: Container, name: str) -> str:
         if holder in self._models:

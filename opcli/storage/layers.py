@@ -1,4 +1,4 @@
-"""Finds the biases that belong to a weight, by the names that frameworks give to a model's tensors."""
+"""Finds the biases and other tensors that belong to a weight, by the names that frameworks give them."""
 
 import math
 import re
@@ -8,12 +8,19 @@ from opcli.errors import InputError
 from opcli.storage.files import Files
 from opcli.storage.members import Member, answering
 from opcli.storage.source import Container
+from opcli.storage.spelling import words
 
 BIAS = re.compile(r"(|.*[._/])(?:b|bias|biases|b_?\d+|bias_?\d+)(?::0)?(?:\.npy)?|(.*)bias", re.IGNORECASE)
 WEIGHT = re.compile(r"(|.*[._/])(?:w|weight|weights|kernel|gamma|scale|w_?\d+)(?::0)?(?:\.npy)?", re.IGNORECASE)
 
+INSIDE_A_HEAD = re.compile(r"(.*(?:head|predictions)[./])[^./]+[./]", re.IGNORECASE)
+OF_AN_ADAPTER = re.compile(r"^base_model\.model\.|base_layer\.")
+RECORDED = words("grad gradient input output out tmp activation logit loss label")
+OPTIMISER_STATE = words("moment momentum velocity avg acc square adam m v step ema master")
+QUANTISATION = words("scale zero quant absmax lora mask")
 
-def _shape(member: Member) -> tuple[int, ...] | None:
+
+def shape_of(member: Member) -> tuple[int, ...] | None:
     try:
         return member.source.shape
     except InputError:
@@ -39,14 +46,14 @@ class Layers:
             if stem not in weights:
                 self.orphans.setdefault(_length(member), {}).setdefault(member.name, member)
             elif re.search("head|decoder|output", stem):
-                shape = _shape(weights[stem]) or ()
+                shape = shape_of(weights[stem]) or ()
                 if shape[:1] == (_length(member),) and shape[0] != shape[-1]:
                     self.of_heads.setdefault(shape, {}).setdefault(member.name, member)
 
 
 def _length(member: Member) -> int:
     """The length of a vector, a row or a column. Anything else gives −1."""
-    shape = _shape(member) or ()
+    shape = shape_of(member) or ()
     return math.prod(shape) if len(shape) == 1 or (len(shape) == 2 and 1 in shape) else -1
 
 
@@ -64,16 +71,50 @@ def _layers_below(container: Container) -> Layers:
     return container.derived["below"]
 
 
+def holders_beside(container: Container, files: Files) -> list[Container]:
+    """The container, and for a one-tensor file those that lie beside it."""
+    folder = files.neighbours(container.version.path) if container.single and container.version else None
+    return [container, folder] if folder else [container]
+
+
+def is_a_record(name: str) -> bool:
+    """Whether a name is that of an output, a gradient or an optimiser's state, which change no result."""
+    found = words(name)
+    return bool(found & (RECORDED | OPTIMISER_STATE)) and not found & QUANTISATION
+
+
+def _layer(name: str, is_grouped: bool) -> str | None:
+    """What the names of a weight's layer begin with. A layer inside a head stands for the whole head."""
+    found = WEIGHT.fullmatch(name)
+    if not found or not (found[1].endswith((".", "/")) or (is_grouped and name.startswith(("weight", "kernel")))):
+        return None
+    head = INSIDE_A_HEAD.fullmatch(found[1])
+    return head[1] if head else found[1]
+
+
+def same_layer(holder: Container, weight: str, is_grouped: bool) -> Iterator[str]:
+    """The tensors that take part in the layer of a weight. If `is_grouped`, the holder is a group for one layer."""
+    weight = OF_AN_ADAPTER.sub("", weight)
+    layer = _layer(weight, is_grouped)
+    for member in holder.tensors():
+        name = OF_AN_ADAPTER.sub("", member)
+        if layer is not None and name.startswith(layer):
+            rest = name.removeprefix(layer)
+            if rest.endswith((".weight", ".bias")) or not is_a_record(rest):
+                yield member
+        elif name.startswith(f"{weight}_") and words(name.removeprefix(weight)) & QUANTISATION:
+            yield member
+
+
 def biases_of(table: Member, bias_name: str, files: Files) -> Iterator[Member]:
     """The vectors of the table's height that are named like a bias, unless another layer's weight owns them."""
     container = table.container
     shape = table.source.shape
     weight = WEIGHT.fullmatch(table.name)
-    folder = files.neighbours(container.version.path) if container.single and container.version else None
-    for holder in filter(None, (container, folder)):
+    for holder in holders_beside(container, files):
         yield from (Member(holder, name) for name in answering(holder, [bias_name]))
         for member in _layers_in(holder).by_stem.get(weight[1].lower(), ()) if weight else ():
-            if _shape(member) is None or (_length(member),) == shape[:1]:
+            if shape_of(member) is None or (_length(member),) == shape[:1]:
                 yield member
     if container.single or not shape:  # a folder may hold anything
         return

@@ -1,17 +1,18 @@
 """The files of a folder, and what each is."""
 
+import json
 import os
 import re
 from collections import defaultdict
 from pathlib import Path
+from typing import Any
 
 from opcli.errors import InputError
 from opcli.storage.formats import FORMATS, Format, format_of
 from opcli.storage.raw import LocalBytes
-from opcli.storage.safetensors import read_json
 from opcli.storage.source import reading
 from opcli.storage.spelling import natural
-from opcli.storage.versions import opened
+from opcli.storage.versions import Version, opened
 
 NUMBERED = re.compile(r"(.*)-(\d+)-of-(\d+)(?:-\w+)?\.\w+")
 """A shard's series, its number, and the number of shards."""
@@ -89,11 +90,19 @@ def _check_numbers(folder: Path, shards: list[Path]) -> None:
             raise InputError(f"{folder} holds only {len(numbers)} of the {count} shards of {name}")
 
 
+def read_json(path: Path) -> tuple[Version, Any] | None:
+    """A model's config or an index, if the file is there."""
+    if not path.is_file():
+        return None
+    with reading(str(path)):
+        return Version(path), json.loads(path.read_bytes())
+
+
 def table_shards(folder: Path) -> list[Path]:
     """Its files of Parquet or Arrow, in order. A saved dataset lists its own, as its cache files lie beside them."""
     shards = _table_files(folder)
     state = read_json(folder / "state.json") if any(path.suffix == ".arrow" for path in shards) else None
-    if state and "_data_files" in state[1]:
+    if state and isinstance(state[1], dict) and "_data_files" in state[1]:
         with reading(str(state[0].path)):
             return [folder / os.path.basename(each["filename"]) for each in state[1]["_data_files"]]
     _check_numbers(folder, shards)

@@ -1,14 +1,12 @@
 """safetensors: the length of a JSON header, that header, and the tensors one after another. They are mapped."""
 
 import json
-from pathlib import Path
 from typing import Any
 
 from opcli.errors import Damaged, NotNumbers
 from opcli.host import named_dtype
 from opcli.storage.raw import Bytes, Raw
-from opcli.storage.source import Container, Source, reading
-from opcli.storage.versions import Version
+from opcli.storage.source import Container, Source
 
 TYPES = {
     "BOOL": "?",
@@ -17,14 +15,6 @@ TYPES = {
     **{f"F{bits}": f"<f{bits // 8}" for bits in (16, 32, 64)},
 }
 LONGEST_HEADER = 100_000_000  # bytes, as the format has it
-
-
-def read_json(path: Path) -> tuple[Version, dict[str, Any]] | None:
-    """A model's config or index, if the file is there."""
-    if not path.is_file():
-        return None
-    with reading(str(path)):
-        return Version(path), dict(json.loads(path.read_bytes()))
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -60,9 +50,6 @@ class Safetensors(Container):
 
     def attribute(self, name: str) -> Any:
         return self._metadata[name]
-
-    def config(self) -> tuple[Version, dict[str, Any]] | None:
-        return read_json(self.version.path.with_name("config.json")) if self.version else None
 
     def _open(self, name: str) -> Source:
         label = self.label_of(name)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import pairwise
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -281,6 +282,30 @@ class Decoded(View):
         return Decoded(self.inner.ragged(), self.dtype, self._decode)
 
 
+class FirstRows(View):
+    def __init__(self, inner: Source, rows: int) -> None:
+        super().__init__(inner, (rows, *inner.shape[1:]), inner.dtype)
+
+    def read(self, start: int, stop: int, access: Access = PLAIN) -> Array:
+        return self.inner.read(start, stop, access)
+
+    def take(self, rows: Array, access: Access = PLAIN) -> Array:
+        return self.inner.take(rows, access)
+
+
+def flat(source: Source) -> Source:
+    """The tensor with a row for each entry."""
+    return source.merged(len(source.shape))
+
+
+def are_equal(first: Source, second: Source) -> bool:
+    """Whether both hold the same bytes."""
+    if (first.shape, first.dtype.str) != (second.shape, second.dtype.str) or first.lod or second.lod:
+        return False
+    pairs = zip(first.windows(), second.windows(), strict=True)
+    return all(np.array_equal(a.view(f"u{a.itemsize}"), b.view(f"u{b.itemsize}")) for (_, a), (_, b) in pairs)
+
+
 def bits_as_bfloat16(bits: Any) -> Any:
     return (bits if bits.dtype.isnative else bits.astype("=u2")).view(BFLOAT16)
 
@@ -397,9 +422,12 @@ class Container:
                 return found
         return None
 
-    def config(self) -> "tuple[Version, dict[str, Any]] | None":
-        """The config.json of the model whose weights it holds."""
-        return None
+    @property
+    def folder(self) -> Path | None:
+        """The local folder that its tensors lie in."""
+        if self.parent:
+            return self.parent.folder
+        return self.version.path.parent if self.version else None
 
     def is_ordered(self) -> bool:
         """Whether `names` gives the members in the order of their creation."""

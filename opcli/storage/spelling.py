@@ -6,6 +6,9 @@ from enum import Enum
 from functools import lru_cache
 from typing import NamedTuple
 
+PACKED_OFFSETS = "cu_seqlens", "cu_seq_lens_q"
+"""The offsets of the documents in packed rows, which run over all the leading axes."""
+
 
 @lru_cache(4096)
 def normal(name: str) -> str:
@@ -65,3 +68,8 @@ def sparse_names(owner: str) -> tuple[str, str]:
 def natural(name: str) -> list[str | int]:
     """A sort key under which step_9 comes before step_10."""
     return [int(part) if at % 2 else part for at, part in enumerate(re.split(r"([0-9]{1,100})", name))]
+
+
+def words(name: str) -> set[str]:
+    """The words of a name in any style, in lower case and without a plural's s."""
+    return {word.lower().removesuffix("s") for word in re.findall("[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)}

@@ -78,10 +78,11 @@ def test_where_each_attribute_comes_from():
     assert {name: (*given.values(),) for name, given in report["attributes"].items()} == {
         "pooltype": ("AVERAGE", "in.h5:/a"),
         "pad_value": (3, "in.h5"),
+        "normalize": (False, "default"),
         "is_test": (True, "more.npz"),
     }
     report = cli("run", "--pooltype", "sum", "sequence-pool", "in.h5:/a/b", "--pad-value", "nan", "--json").json
-    assert [given["from"] for given in report["attributes"].values()] == ["flag", "flag", "default"]
+    assert [given["from"] for given in report["attributes"].values()] == ["flag", "flag", "default", "default"]
     with h5py.File(report["output"]) as file:
         assert (file.attrs["pooltype"], file.attrs["opcli_format"], file.attrs["compat"]) == ("SUM", 1, "none")
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from opcli.devices import open_device
-from opcli.engine.batch.report import PHASES, Report, describe, refused
+from opcli.engine.batch.report import PHASES, Report, describe, refused, reported_loss
 from opcli.engine.prepare import Prepared, prepare
 from opcli.engine.request import Request
 from opcli.engine.run import results
@@ -122,7 +122,7 @@ def run_item(request: Request, item: Item, files: Files, compute: Compute | None
                 output.check_target(path, [version.path for version in prepared.inputs.files], request.force)
             if path and item.resume and (total := _up_to_date(path, stamp, request.operator.loss)):
                 report.status = "up to date"
-                report.loss = total if request.has_loss else None
+                report.loss = reported_loss(prepared, total)
                 return report
         with phase("read"):
             prepared = prepared.narrowed()

@@ -1,9 +1,10 @@
 """What a run did, as plain data."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from opcli.engine.bind.labels import is_named
 from opcli.engine.prepare import Prepared
 from opcli.engine.request import Request
 from opcli.engine.run import blocks, results
@@ -73,6 +74,16 @@ def traffic(bound: Bound, live: float = 1, line: int = CACHE_LINE) -> dict[str, 
     return {"read": read, "written": written}
 
 
+def reported_loss(prepared: Prepared, loss: Loss) -> Loss | None:
+    """A loss over the stand-ins, which hold only sampled classes, is no likelihood."""
+    inputs, bound = prepared
+    stand_ins = bound.request.operator.stand_ins
+    is_sampled = any(is_named(inputs.members.get(name), stand_in) for name, stand_in in stand_ins.items())
+    return (
+        replace(loss, is_likelihood=bound.program.is_likelihood and not is_sampled) if bound.request.has_loss else None
+    )
+
+
 def describe(prepared: Prepared, outcome: Outcome, report: Report) -> None:
     inputs, bound = prepared
     program = bound.program
@@ -92,7 +103,7 @@ def describe(prepared: Prepared, outcome: Outcome, report: Report) -> None:
     report.threads = outcome.threads
     report.blocks = outcome.blocks
     report.parts = outcome.parts
-    report.loss = outcome.loss if bound.request.has_loss else None
+    report.loss = reported_loss(prepared, outcome.loss)
 
 
 def total_of(reports: Sequence[Report], has_loss: bool) -> dict[str, object]:

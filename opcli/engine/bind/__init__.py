@@ -2,24 +2,26 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from opcli.engine.bind import attributes, unhonoured
+from opcli.engine.bind import attributes, model, unhonoured
 from opcli.engine.bind.attributes import Setting
-from opcli.engine.bind.lod import bind_lod
+from opcli.engine.bind.labels import INPUT_IDS, Labels, is_named
+from opcli.engine.bind.lod import Rows, bind_lod
 from opcli.engine.bind.shards import open_shards
-from opcli.engine.bind.tensors import Binding
+from opcli.engine.bind.tensors import Binding, Probe
 from opcli.engine.plan.compiler import Options, declarations
 from opcli.engine.request import Request
 from opcli.errors import InputError, Option
 from opcli.host import INT64, Array, widened
+from opcli.ops.losses import SHIFT, missing_shift
 from opcli.ops.plan import Spec
 from opcli.ops.tensors import Kind, Role, Tensor
 from opcli.storage.convert import convert
 from opcli.storage.files import Files
 from opcli.storage.members import Member
 from opcli.storage.offsets import Offsets
-from opcli.storage.source import Container, Source, as_bfloat16, check_written
+from opcli.storage.source import Container, FirstRows, Source, as_bfloat16, check_written
 from opcli.storage.versions import Version
 
 
@@ -40,6 +42,11 @@ class Inputs:
     unused_attributes: list[str]
     files: set[Version]
     """Every file that the run reads."""
+    probes: list[Probe]
+    is_repeatable: bool
+    """A later call can be bound in the same way, if its probes find the same."""
+    is_for_one_shape: bool
+    """That call must have the same shapes, too."""
 
     @property
     def specs(self) -> dict[str, Spec]:
@@ -82,10 +89,38 @@ def _checked(source: Source, tensor: Tensor, uint16: str | None) -> Source:
     return as_bfloat16(source)
 
 
+def _require_shift(binding: Binding, rows: Rows) -> None:
+    """Rows of text need `shift` said either way. For a padded batch, the operator asks itself."""
+    operator = binding.request.operator
+    if rows.is_packed:
+        raise missing_shift("the labels of packed rows")
+    if rows.lod and rows.sources[operator.inputs[0].name].storage == "column" and not rows.members:
+        raise missing_shift("labels in list columns")
+    if is_named(binding.members.get(operator.label), INPUT_IDS):
+        raise missing_shift(f"{INPUT_IDS} as labels")
+
+
+def _sources(
+    binding: Binding, tensors: Mapping[str, Tensor], shards: Mapping[str, Source], classes: Mapping[str, int]
+) -> dict[str, Source]:
+    stored = {}
+    for name, tensor in tensors.items():
+        if name in shards or name in binding.members:
+            source = _checked(shards.get(name) or binding.members[name].source, tensor, binding.request.uint16)
+            stored[name] = FirstRows(source, classes[name]) if source.rows > classes.get(name, source.rows) else source
+        elif not tensor.optional:
+            raise binding.missing(tensor)
+    return stored
+
+
 def bind(request: Request, main: Container | None, files: Files) -> Inputs:
+    operator = request.operator
     binding = Binding(request, main, files)
     label = main.label if main else ""
-    settings = attributes.resolve(request, binding.containers)
+    taken = model.take(binding)
+    settings = attributes.resolve(request, binding.containers, taken.settings)
+    if operator.loss:
+        settings[SHIFT.name] = Labels(binding, settings, taken.kind).shift
     attrs = {name: setting.value for name, setting in settings.items()}
     shards, recorded = open_shards(binding, attrs)
     options = Options(
@@ -97,33 +132,36 @@ def bind(request: Request, main: Container | None, files: Files) -> Inputs:
         outputs=request.outputs,
     )
     with naming(label):
-        tensors = declarations(request.operator, (*binding.members, *shards), options)
+        tensors = declarations(operator, (*binding.members, *shards), options)
     members = {name: binding.members[name] for name in tensors if name in binding.members and name not in shards}
-    stored = {}
-    for name, tensor in tensors.items():
-        if name in shards or name in members:
-            stored[name] = _checked(shards.get(name) or members[name].source, tensor, request.uint16)
-        elif not tensor.optional:
-            raise binding.missing(tensor)
-    stored, lod, lod_members = bind_lod(binding, stored, options.attrs)
-    used = {*members.values(), *lod_members}
-    data = stored.get(request.operator.inputs[0].name)
-    versions = unhonoured.check(binding, members, used, len(data.shape) if data else 2)
+    rows = bind_lod(binding, _sources(binding, tensors, shards, taken.classes), options.attrs)
+    used = {*members.values(), *rows.members, *(probe.members[0] for probe in binding.probes if probe.gives)}
+    unhonoured.check_ignored(binding)
+    unhonoured.check_tables(binding, members, taken.layers)
+    unhonoured.Beside(binding, used, rows, options.attrs).check()
+    if operator.loss and attrs[SHIFT.name] is None and not options.compat:
+        with naming(label):
+            _require_shift(binding, rows)
     holders = (*binding.containers, *(member.container for member in binding.explicit.values()))
-    versions |= {holder.version for holder in holders if holder.version}
-    versions = versions.union(*(source.files for source in (*stored.values(), *(level.source for level in lod))))
+    versions = taken.files | {holder.version for holder in holders if holder.version}
+    probed = (member.source for probe in binding.probes for member in probe.members)
+    sources = *rows.sources.values(), *(level.source for level in rows.lod), *probed
+    versions = versions.union(*(source.files for source in sources))
     files.admit(versions)
-    unused_tensors, unused_attributes = binding.unused(used)
+    unused_tensors, unused_attributes = binding.unused(used, taken.folders)
     return Inputs(
         label=label,
-        options=options,
+        options=replace(options, packed_axes=rows.axes) if rows.is_packed else options,
         settings=settings,
         tensors=tensors,
-        stored=stored,
-        lod=lod,
+        stored=rows.sources,
+        lod=rows.lod,
         members=members,
-        lod_members=lod_members,
+        lod_members=rows.members,
         unused_tensors=unused_tensors,
         unused_attributes=unused_attributes,
         files=versions,
+        probes=binding.probes,
+        is_repeatable=binding.is_repeatable and not shards and not request.model,
+        is_for_one_shape=binding.is_for_one_shape,
     )

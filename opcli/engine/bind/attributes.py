@@ -1,6 +1,6 @@
-"""The value of each attribute, and where it came from: a flag, else a file, else the default."""
+"""The value of each attribute, and where it came from: a flag, else a file, else the model, else the default."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from opcli.engine.request import Request
@@ -42,13 +42,13 @@ def _from_files(attribute: Attribute, containers: Sequence[Container]) -> Settin
     return None
 
 
-def resolve(request: Request, containers: Sequence[Container]) -> dict[str, Setting]:
+def resolve(request: Request, containers: Sequence[Container], of_model: Mapping[str, Setting]) -> dict[str, Setting]:
     settings = {}
     for attribute in request.operator.attributes:
         found = None
         if request.flags.get(attribute.name) is not None:
             found = Setting(attribute.from_flag(request.flags[attribute.name]), "flag")
         elif attribute.from_files and normal(attribute.name) not in map(normal, request.ignore):
-            found = _from_files(attribute, containers)
+            found = _from_files(attribute, containers) or of_model.get(attribute.name)
         settings[attribute.name] = found or Setting(attribute.default, "default")
     return settings

@@ -1,9 +1,11 @@
 """Finds the LoD of an operator's data."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from opcli.engine.bind import packing
 from opcli.engine.bind.tensors import Binding
 from opcli.engine.plan.shapes import leading_axes
 from opcli.errors import Either, InputError, ignoring
@@ -72,37 +74,78 @@ def _find(binding: Binding, name: str, own: Sequence[Source]) -> list[Found]:
     return [Found(levels[level].source, level.form, levels[level]) for level in ordered]
 
 
-def bind_lod(
-    binding: Binding, given: Mapping[str, Source], attrs: Mapping[str, Any]
-) -> tuple[dict[str, Source], list[Offsets], list[Member]]:
-    """The tensors, the data's checked LoD, and the members that hold it. Equal lists become a LoD if need be."""
+class Rows(NamedTuple):
+    """How the data's rows are laid out."""
+
+    sources: dict[str, Source]
+    axes: int
+    lod: list[Offsets]
+    members: list[Member]
+    """Those that hold the LoD."""
+    is_packed: bool = False
+
+
+def _as_lists(sources: Mapping[str, Source], names: Sequence[str]) -> dict[str, Source]:
+    """With a LoD for each of these tensors that was stored as lists of one length."""
+    return {name: source.ragged() if name in names else source for name, source in sources.items()}
+
+
+def _stored(binding: Binding, given: Mapping[str, Source], attrs: Mapping[str, Any]) -> Rows:
+    """By the LoD that is stored, if there is one."""
     operator = binding.request.operator
     sources = dict(given)
-    data = operator.inputs[0]
-    if not data.lod:
-        return sources, [], []
-    by_rows = [
-        each.name for each in operator.reads(binding.request.grad) if each.name in sources and each.role is Role.ROW
-    ]
-    if found := _find(binding, data.name, sources[data.name].lod):
-        sources |= {name: sources[name].ragged() for name in by_rows if sources[name].rows != sources[data.name].rows}
+    data = operator.inputs[0].name
+    reads = operator.reads(binding.request.grad)
+    by_rows = [each.name for each in reads if each.name in sources and each.role is Role.ROW]
+    if found := _find(binding, data, sources[data].lod):
+        sources = _as_lists(sources, [name for name in by_rows if sources[name].rows != sources[data].rows])
+    elif operator.pools and leading_axes(operator, sources, attrs, has_lod=True) == 1:
+        lists = _as_lists(sources, by_rows)
+        sources = lists if (found := _find(binding, data, lists[data].lod)) else sources
     axes = leading_axes(operator, sources, attrs, bool(found))
-    if operator.pools and axes == 1 and not found:
-        sources |= {name: sources[name].ragged() for name in by_rows}
-        if not (found := _find(binding, data.name, sources[data.name].lod)):
-            offsets = replace(data, name=level_name(data.name, 0), help="the LoD offsets, such as [0, 3, 5]")
-            raise binding.missing(offsets, f". A padded batch [B, T, ...] needs a {MASK.name} [B, T] instead")
-    rows = sources[data.name].rows
+    rows = sources[data].rows
     if found and axes > 1:
         source, form, member = found[0]
         if MASK.name in sources and form is Form.LENGTHS and source.rows * source.width == rows:
-            return sources, [], []  # the mask says the same, and more
+            return Rows(sources, axes, [], [])  # the mask says the same, and more
         raise InputError(
-            f"{source.label} cuts rows into sequences, but {data.name} has the shape {list(sources[data.name].shape)} "
+            f"{source.label} cuts rows into sequences, but {data} has the shape {list(sources[data].shape)} "
             f"of a padded batch. Give its padding as a {MASK.name} [B, T], and ",
-            ignoring(member.name if member else level_name(data.name, 0)),
+            ignoring(member.name if member else level_name(data, 0)),
         )
-    lod = checked_levels(data.name, rows, [(level.source, level.form) for level in found])
-    for other in (sources[name] for name in by_rows if lod and name != data.name and sources[name].lod):
+    lod = checked_levels(data, rows, [(level.source, level.form) for level in found])
+    for other in (sources[name] for name in by_rows if lod and name != data and sources[name].lod):
         lod[-1].require_equal(Offsets(other.lod[-1], Form.OFFSETS, other.rows))
-    return sources, lod, [level.member for level in found if level.member]
+    return Rows(sources, axes, lod, [level.member for level in found if level.member])
+
+
+def _with_documents(binding: Binding, rows: Rows) -> Rows:
+    name = binding.request.operator.inputs[0].name
+    data = binding.members[name]
+    packed = packing.by_offsets(binding, data, rows.axes)
+    if packed and packed.member and rows.lod and packed.member not in rows.members:
+        label = packed.offsets.label
+        problem = (
+            f"{label} and {rows.lod[-1].label} each cut the rows of {name} into sequences. Leave one out, as with "
+        )
+        raise InputError(problem, ignoring(packed.member.name))
+    if not (packed := packed or packing.by_positions(binding, data, rows.axes, rows.lod, rows.sources)):
+        return rows
+    count = math.prod(rows.sources[name].shape[: packed.axes])
+    lod = checked_levels(name, count, [(packed.offsets, Form.OFFSETS)])
+    return Rows(rows.sources, packed.axes, lod, [packed.member] if packed.member else rows.members, is_packed=True)
+
+
+def bind_lod(binding: Binding, given: Mapping[str, Source], attrs: Mapping[str, Any]) -> Rows:
+    """The tensors with the data's checked LoD. Equal lists become a LoD if need be."""
+    operator = binding.request.operator
+    data = operator.inputs[0]
+    if not data.lod:
+        return Rows(dict(given), leading_axes(operator, given, attrs, has_lod=False), [], [])
+    rows = _stored(binding, given, attrs)
+    if MASK in operator.inputs:
+        rows = _with_documents(binding, rows)
+    if operator.pools and rows.axes == 1 and not rows.lod:
+        offsets = replace(data, name=level_name(data.name, 0), help="the LoD offsets, such as [0, 3, 5]")
+        raise binding.missing(offsets, f". A padded batch [B, T, ...] needs a {MASK.name} [B, T] instead")
+    return rows

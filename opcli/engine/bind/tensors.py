@@ -1,7 +1,8 @@
 """Finds each of an operator's tensors: through `--input`, else in the input, else in a `--with` file."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
 
 from opcli.engine.bind.attributes import lineage
 from opcli.engine.bind.names import Meaning, meaning_of
@@ -17,6 +18,18 @@ from opcli.storage.spelling import level_name, normal
 from opcli.storage.urls import redacted
 from opcli.version import FORMAT
 
+MOST_WEIGHTS = 8  # of a model's other weights are listed by name
+
+
+class Probe(NamedTuple):
+    """A look at some tensors' values, on which the binding depends. A later call repeats it."""
+
+    look: Callable[..., Any]
+    members: tuple[Member, ...]
+    found: Any
+    gives: str = ""
+    """The level of the LoD that `found` is. A later call may then find other offsets."""
+
 
 class Binding:
     def __init__(self, request: Request, main: Container | None, files: Files) -> None:
@@ -31,6 +44,24 @@ class Binding:
         self.explicit = self._explicit()
         self.left_out = set(map(self._left_out, request.ignore)) - set(map(str, self.explicit))
         self.members = self._members()
+        self.probes: list[Probe] = []
+        self.is_repeatable = True
+        """The probes tell whether it holds for a later call."""
+        self.is_for_one_shape = False
+        self.set_aside: set[Member] = set()
+        """Tensors that are known to take no part in this job, whatever their names."""
+
+    def probe(self, look: Callable[..., Any], *members: Member) -> Any:
+        self.probes.append(Probe(look, members, look(*(member.source for member in members))))
+        return self.probes[-1].found
+
+    def ignores(self, *names: str) -> bool:
+        return not set(map(normal, names)).isdisjoint(map(normal, self.request.ignore))
+
+    def beside(self, neighbour: Member, *spellings: str) -> Member | None:
+        """A tensor that no operator declares: in the container of `neighbour`, or else where any tensor is sought."""
+        own = only(neighbour.container, spellings[0], answering(neighbour.container, spellings, self.request.ignore))
+        return None if self.ignores(*spellings) else own or self.search(spellings[0], spellings)
 
     def _declared(self) -> str:
         names = [f"{t.name}, {level_name(t.name, 0)}" if t.lod else t.name for t in self.known]
@@ -91,7 +122,7 @@ class Binding:
             )
         return first
 
-    def _search(self, name: str, spellings: tuple[str, ...]) -> Member | None:
+    def search(self, name: str, spellings: tuple[str, ...]) -> Member | None:
         def within(container: Container) -> Member | None:
             taken = {member.name for member in self.explicit.values() if member.container is container} - {name}
             return only(container, name, answering(container, spellings, {*self.request.ignore, *taken}))
@@ -102,8 +133,8 @@ class Binding:
         """The operator's stand-ins, if the first of their tensors is missing and its stand-in is there."""
         stand_ins = self.request.operator.stand_ins
         for name, stand_in in list(stand_ins.items())[:1]:
-            is_there = Meaning(name) in self.explicit or (name not in self.left_out and self._search(name, (name,)))
-            if not is_there and self._search(name, (stand_in,)):
+            is_there = Meaning(name) in self.explicit or (name not in self.left_out and self.search(name, (name,)))
+            if not is_there and self.search(name, (stand_in,)):
                 return stand_ins
         return {}
 
@@ -115,9 +146,9 @@ class Binding:
             name = tensor.name
             found = self.explicit.get(Meaning(tensor.name))
             if not found and name in stand_ins:
-                found = self._search(stand_ins[name], (stand_ins[name],))
+                found = self.search(stand_ins[name], (stand_ins[name],))
             elif not found and name not in self.left_out:
-                found = self._search(name, (name, *tensor.aliases.also)) or self._search(name, tensor.aliases.otherwise)
+                found = self.search(name, (name, *tensor.aliases.also)) or self.search(name, tensor.aliases.otherwise)
             if found:
                 members[name] = found
             elif name not in self.left_out:
@@ -149,16 +180,20 @@ class Binding:
             fixes += ", or name its shards with ", Option(EPMAP.name)
         return InputError(text, *fixes, hint)
 
-    def unused(self, used: set[Member]) -> tuple[list[str], list[str]]:
-        """The tensors and the attributes that the run leaves aside. Those of a `--with` file come with its name."""
+    def unused(self, used: set[Member], model: Iterable[Container] = ()) -> tuple[list[str], list[str]]:
+        """The tensors and the attributes that the run leaves aside. Those of another file come with its name."""
         settings = {normal(attribute.name) for attribute in self.request.operator.attributes if attribute.from_files}
         settings -= set(map(normal, self.request.ignore))
 
         def aside(container: Container, names: Iterable[str]) -> list[str]:
-            left = (name for name in names if normal(name) not in settings and name not in RECORD)
+            left = [name for name in names if normal(name) not in settings and name not in RECORD]
+            weights = [name for name in left if "." in name and container.label and not self.ignores(name)]
+            if len(weights) > MOST_WEIGHTS:
+                left = [*sorted(set(left).difference(weights)), f"{len(weights):,} other weights"]
             return [name if container is self.main else container.label_of(name) for name in left]
 
-        tensors = [aside(each, (n for n in each.tensors() if Member(each, n) not in used)) for each in self.containers]
+        holders = dict.fromkeys((*self.containers, *model))
+        tensors = [aside(each, (n for n in each.tensors() if Member(each, n) not in used)) for each in holders]
         attributes = [aside(each, each.attributes()) for each in lineage(self.containers)]
         return [name for names in tensors for name in names], [name for names in attributes for name in names]
 

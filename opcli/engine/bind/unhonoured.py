@@ -1,23 +1,32 @@
 """Refuses inputs that would change the result but are not used."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Iterator, Mapping
 from functools import cache
+from typing import Any
 
 from opcli import ops
 from opcli.engine.bind import attributes
+from opcli.engine.bind.head import CONFIG
+from opcli.engine.bind.lod import Rows
 from opcli.engine.bind.names import meaning_of
 from opcli.engine.bind.tensors import Binding
 from opcli.errors import Either, InputError, ignoring
+from opcli.host import plain
+from opcli.models.forms import is_setting
 from opcli.ops.attributes import Attribute
 from opcli.ops.declare import Operator
-from opcli.ops.foreign import FOREIGN, LOGIT_SETTINGS, TIED, is_neutral, logit_changes
+from opcli.ops.foreign import AXIS, LOGIT_SETTINGS, has_value
 from opcli.ops.tensors import Role, Tensor
-from opcli.storage.layers import BIAS, biases_of
-from opcli.storage.members import Member, answering
+from opcli.storage import layers
+from opcli.storage.members import Member, answering, listing
 from opcli.storage.output import record_of
 from opcli.storage.source import Container
-from opcli.storage.spelling import normal
-from opcli.storage.versions import Version
+from opcli.storage.spelling import normal, words
+
+WEIGHING = words("mask weight scale")
+OF_A_LOSS = words("loss criterion")
+TABLES = Role.TABLE, Role.TILED
 
 
 def _declared(operator: Operator) -> list[Tensor | Attribute]:
@@ -35,9 +44,9 @@ def _honoured(operator: Operator) -> set[str]:
 
 @cache
 def _affecting() -> dict[str, Tensor | Attribute]:
-    """All that affects a result, by each of its normal names."""
+    """All that an operator declares to affect a result, by each of its normal names."""
     declared = [each for op in ops.operators() for each in _declared(op) if each.affects_result]
-    return {name: each for each in (*declared, *FOREIGN) for name in sorted(_names(each))}
+    return {name: each for each in (*declared, AXIS) for name in sorted(_names(each))}
 
 
 def _refusal(operator: Operator, container: Container, name: str) -> InputError:
@@ -50,35 +59,108 @@ def _refusal(operator: Operator, container: Container, name: str) -> InputError:
     return InputError(f"{cause}. To run without it, give ", ignoring(name))
 
 
-def _check_names(binding: Binding, used: set[Member], data_axes: int) -> None:
-    request = binding.request
-    operator = request.operator
-    ignored = [_affecting().get(normal(name)) for name in request.ignore]
-    # A tensor that is bound from a dump may have its mask beside it.
-    data = binding.members.get(operator.inputs[0].name)
-    dump = [data.container] if data and data.container not in binding.containers else []
-    for container in (*attributes.lineage(binding.containers), *dump):
-        members = [name for name in answering(container, _affecting()) if Member(container, name) not in used]
-        for name in (*members, *(name for name in container.attributes() if normal(name) in _affecting())):
-            declared = _affecting()[normal(name)]
-            if isinstance(declared, Tensor):
-                is_bound = container in binding.containers or declared.name in binding.members
-            else:
-                is_bound = container not in dump or request.flags.get(declared.name) is not None
-            if declared in ignored or (is_bound and normal(name) in _honoured(operator)):
+def _shape(member: Member) -> list[int] | None:
+    """Without the axes of 1. It is None for a scalar, and for what is no tensor."""
+    shape = layers.shape_of(member)
+    return [size for size in shape if size != 1] if shape else None
+
+
+def _suspects(container: Container) -> list[str]:
+    """The tensors whose names say that they could change a result. A batch looks for them once."""
+    if "suspects" not in container.derived:
+        names = (name for name in container.names() if normal(name) in _affecting() or words(name) & WEIGHING)
+        container.derived["suspects"] = [name for name in names if not container.is_group(name)]
+    return container.derived["suspects"]
+
+
+class Beside:
+    """The checks of what lies beside a job's tensors."""
+
+    def __init__(self, binding: Binding, used: set[Member], rows: Rows, attrs: Mapping[str, Any]) -> None:
+        self._binding = binding
+        self._operator = operator = binding.request.operator
+        self._settled = used | binding.set_aside
+        self._rows = rows
+        self._attrs = attrs
+        self._data = rows.sources.get(operator.inputs[0].name)
+        data = binding.members.get(operator.inputs[0].name)
+        # A tensor that is bound from a dump may have its mask beside it.
+        self._dump = data.container if data and data.container not in binding.containers else None
+        self._ignored = [_affecting().get(normal(name)) for name in binding.request.ignore]
+
+    def check(self) -> None:
+        for container in (*attributes.lineage(self._binding.containers), *filter(None, [self._dump])):
+            for name in _suspects(container):
+                member = Member(container, name)
+                if member not in self._settled and self._is_left_behind(member):
+                    raise _refusal(self._operator, container, name)
+            if not record_of(container):
+                self._check_settings(container)
+
+    def _is_left_behind(self, member: Member) -> bool:
+        declared = _affecting().get(normal(member.name))
+        if self._binding.ignores(member.name) or (declared and declared in self._ignored):
+            return False
+        if not isinstance(declared, Tensor):
+            return declared is None and self._weighs(member)
+        is_bound = member.container in self._binding.containers or declared.name in self._binding.members
+        return not (is_bound and normal(member.name) in _honoured(self._operator))
+
+    def _weighs(self, member: Member) -> bool:
+        """Whether a tensor is named like a mask, a weight or a scale, and has a number for each row or class."""
+        layer, _, own = member.name.rpartition(".")
+        is_of_a_layer = layer and words(own) & words("weight scale") and not words(layer) & OF_A_LOSS
+        if not words(own) & WEIGHING or is_of_a_layer or "grad" in words(own) or (shape := _shape(member)) is None:
+            return False
+        self._binding.is_for_one_shape = True
+        return shape in [[size for size in each if size != 1] for each in self._counts()]
+
+    def _counts(self) -> Iterator[tuple[int, ...]]:
+        """The shapes with a number for each row, sequence, class or table row."""
+        if self._data:
+            lead = self._data.shape[: self._rows.axes]
+            yield from (lead, (math.prod(lead),))
+            sequences = self._rows.lod[-1].sequences if self._rows.lod else math.prod(lead[:-1])
+            if sequences > 1:
+                yield (sequences,)
+            if self._operator.inputs[0].shape.endswith(" K"):
+                yield self._data.shape[-1:]
+        for tensor in self._operator.inputs:
+            if tensor.role in TABLES and tensor.name in self._rows.sources:
+                yield self._rows.sources[tensor.name].shape[:1]
+
+    def _check_settings(self, container: Container) -> None:
+        names = {name for name, each in _affecting().items() if isinstance(each, Attribute)}
+        names |= set(map(normal, self._operator.mirrored))
+        members = [name for name in answering(container, names) if Member(container, name) not in self._settled]
+        for name in (*members, *(name for name in container.attributes() if normal(name) in names)):
+            if self._binding.ignores(name) or self._is_honoured(container, name):
                 continue
-            if isinstance(declared, Attribute) and not record_of(container):
+            try:
                 value = container.value(name) if name in members else container.attribute(name)
-                if not is_neutral(declared, value, data_axes):
-                    raise _refusal(operator, container, name)
-            elif isinstance(declared, Tensor) and name in members:
-                raise _refusal(operator, container, name)
+            except InputError:
+                value = "more than one value"
+            if not self._is_neutral(normal(name), value):
+                raise _refusal(self._operator, container, name)
+
+    def _is_honoured(self, container: Container, name: str) -> bool:
+        flags = {normal(flag) for flag, value in self._binding.request.flags.items() if value is not None}
+        return normal(name) in _honoured(self._operator) and (container is not self._dump or normal(name) in flags)
+
+    def _is_neutral(self, name: str, value: Any) -> bool:
+        declared = _affecting().get(name)
+        if declared is AXIS:
+            return has_value(AXIS, value, -1, len(self._data.shape) - 1 if self._data else 1)
+        if isinstance(declared, Attribute):
+            return has_value(declared, value, self._attrs.get(declared.name, declared.default))
+        is_neutral = next(each for own, each in self._operator.mirrored.items() if normal(own) == name)
+        return is_neutral(plain(value), self._attrs)
 
 
 def check_bias(binding: Binding, bias: Tensor, table: Member) -> None:
     """Refuse a bias that lies beside a table and would be left behind."""
-    for holder, name in biases_of(table, bias.name, binding.files):
-        if name not in binding.request.ignore:
+    for holder, name in layers.biases_of(table, bias.name, binding.files):
+        if name not in binding.request.ignore and Member(holder, name) not in binding.members.values():
             raise InputError(
                 f"{holder.label_of(name)} lies beside {bias.bias_of} and looks like its bias, which would be left "
                 f"behind. ",
@@ -88,42 +170,54 @@ def check_bias(binding: Binding, bias: Tensor, table: Member) -> None:
             )
 
 
-def _check_config(binding: Binding, table: Member) -> Version | None:
-    if not (found := table.container.config()):
-        return None
-    version, config = found
-    ignored = set(map(normal, binding.request.ignore))
-    for name, value in logit_changes(config):
-        if normal(name) not in ignored:
-            raise InputError(
-                f"{version.path}: {name} is {value}, so the model scales or caps its logits, and "
-                f"{binding.request.name} does not. If X or W has the scale in it already, give ",
-                ignoring(name),
-            )
-    return version
+def _rest_of_layer(binding: Binding, name: str, aliases: list[str]) -> Iterator[Member]:
+    """The unused tensors of the layer of a table. `aliases` are the other names of its weight."""
+    table = binding.members[name]
+    bias = next((each.name for each in binding.request.operator.inputs if each.bias_of == name), None)
+    is_bias_settled = bias in binding.members or bias in binding.left_out
+    is_grouped = table.container.parent is not None and table.container not in binding.containers
+    in_use = {member.name for member in binding.members.values()} | set(aliases)
+    for holder in layers.holders_beside(table.container, binding.files):
+        found = (each for weight in (table.name, *aliases) for each in layers.same_layer(holder, weight, is_grouped))
+        for other in dict.fromkeys(found):
+            if other in in_use or binding.ignores(other) or (is_bias_settled and layers.BIAS.fullmatch(other)):
+                continue
+            # Without its config.json, X is the input of the last linear layer, and has been through any before it.
+            member = Member(holder, other)
+            is_before = other.endswith((".weight", ".bias")) and table.source.rows not in (_shape(member) or ())
+            if not (is_before and binding.ignores(CONFIG)):
+                yield member
 
 
-def _check_ignored(binding: Binding) -> None:
-    """A name that leaves nothing out is probably misspelt."""
+def check_tables(binding: Binding, members: Mapping[str, Member], aliases: Mapping[str, list[str]]) -> None:
     operator = binding.request.operator
-    known = {*_affecting(), *map(normal, (*LOGIT_SETTINGS, TIED, *(a.name for a in operator.attributes)))}
-    holders = [*attributes.lineage(binding.containers), *(member.container for member in binding.members.values())]
-    for name in binding.request.ignore:
-        if normal(name) in known or meaning_of(name, binding.known) or BIAS.fullmatch(name):
-            continue
-        if not any(answering(each, [name]) or name in each.attributes() for each in holders):
-            raise InputError(ignoring(name), ": there is no such tensor or attribute")
-
-
-def check(binding: Binding, members: Mapping[str, Member], used: set[Member], data_axes: int) -> set[Version]:
-    """Returns the further files that were read for it."""
-    operator = binding.request.operator
-    files = set()
-    _check_ignored(binding)
-    _check_names(binding, used, data_axes)
     for tensor in operator.inputs:
         if tensor.bias_of in members and tensor.name not in members and tensor.name not in binding.left_out:
             check_bias(binding, tensor, members[tensor.bias_of])
-        if operator.loss and tensor.name in members and tensor.role in (Role.TABLE, Role.TILED):
-            files.add(_check_config(binding, members[tensor.name]))
-    return {version for version in files if version}
+    for name in (each.name for each in operator.inputs if each.role in TABLES and not each.bias_of):
+        if name in members and (rest := list(_rest_of_layer(binding, name, aliases.get(name, [])))):
+            names = [member.name for member in rest]
+            raise InputError(
+                f"{rest[0].container.label_of(listing(names))} belong{'s' if len(names) == 1 else ''} to the layer of "
+                f"{name}, and {operator.name} would compute that layer without. Merge an adapter or a quantisation "
+                f"scale into {name} first. To run all the same, give ",
+                ignoring(*names),
+            )
+
+
+def check_ignored(binding: Binding) -> None:
+    """A name that leaves nothing out is probably misspelt."""
+    operator = binding.request.operator
+    settings = *LOGIT_SETTINGS, *operator.mirrored, *(attribute.name for attribute in operator.attributes)
+    known = {*_affecting(), *map(normal, (CONFIG, *settings))}
+    for name in binding.request.ignore:
+        if normal(name) in known or meaning_of(name, binding.known) or layers.BIAS.fullmatch(name):
+            continue
+        holders = [
+            each
+            for member in binding.members.values()
+            for each in layers.holders_beside(member.container, binding.files)
+        ]
+        holders += attributes.lineage(binding.containers)
+        if not any(answering(each, [name]) or name in each.attributes() for each in holders) and not is_setting(name):
+            raise InputError(ignoring(name), ": there is no such tensor or attribute")

@@ -10,6 +10,7 @@ from opcli.engine.plan.shapes import ROWS, SEQUENCES, Shapes, fit, leading_axes
 from opcli.errors import InputError, ignoring
 from opcli.host import FLOAT32, FLOAT64, INT32, INT64, DType, is_float, native
 from opcli.ops.declare import SPARSE, Operator
+from opcli.ops.indices import refuse_one_hot
 from opcli.ops.plan import NOTHING, Inferred, Node, Size, Slot, Spec, Specs, agreed
 from opcli.ops.tensors import GRAD, Kind, Tensor
 
@@ -24,6 +25,8 @@ class Options:
     grad_ones: bool = False
     compat: bool = False
     outputs: tuple[str, ...] | None = None
+    packed_axes: int = 0
+    """If the LoD cuts packed rows into documents, the leading axes that it runs over."""
 
 
 def declarations(operator: Operator, names: Iterable[str], options: Options) -> dict[str, Tensor]:
@@ -118,6 +121,16 @@ def _wanted(operator: Operator, offered: list[Tensor], options: Options) -> list
     return list(options.outputs or (tensor.name for tensor in offered if not tensor.on_request))
 
 
+def _screens(operator: Operator, inputs: Mapping[str, Slot], shapes: Shapes, own: Inferred) -> tuple[Any, ...]:
+    """Labels with about a column for each class may be one-hot."""
+    screens = (own.screen,) if own.screen else ()
+    label = inputs.get(operator.label)
+    if label is None or not label.tensor.bounds.below or operator.label in own.unread:
+        return screens
+    classes = shapes.sizes[label.tensor.bounds.below].value
+    return (*screens, refuse_one_hot) if label.width == classes >= 2 or 3 <= label.width < classes else screens
+
+
 def compile_program(
     operator: Operator,
     inputs: Mapping[str, Spec],
@@ -128,7 +141,7 @@ def compile_program(
     """`levels` has the sequences of each level of the data's LoD, and `surveyed` the sizes that its data gave."""
     tensors = declarations(operator, inputs, options)
     data = operator.inputs[0].name
-    axes = leading_axes(operator, inputs, options.attrs, bool(levels))
+    axes = options.packed_axes or leading_axes(operator, inputs, options.attrs, bool(levels))
     known = {}
     if levels or operator.pools:
         known[SEQUENCES] = Size(levels[-1] if levels else inputs[data].shape[0], f"the sequences of {data}")
@@ -189,6 +202,8 @@ def compile_program(
         by_sequence=own.by_sequence or any(slot.tensor.role is SEQUENCE for slot in slots.values()),
         sparse=frozenset(name for name in wanted if slots[name].tensor.table.sparse and attrs[SPARSE.name]),
         derived={each.name: each.derive for each in operator.attributes if each.derive and each.name not in own.unread},
+        screens=_screens(operator, given, shapes, own),
+        is_likelihood=own.is_likelihood,
         scratch=own.scratch,
         most_rows=own.most_rows,
     )

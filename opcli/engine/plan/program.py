@@ -54,6 +54,9 @@ class Program(Plan):
     """The outputs that are row-sparse."""
     derived: Mapping[str, Callable[[Array], Any]]
     """The attributes that each job brings itself."""
+    screens: tuple[Callable[[Any, Any], None], ...]
+    """Checks of the indices as a whole, which run before the kernels."""
+    is_likelihood: bool
     scratch: int
     most_rows: int
 
@@ -113,14 +116,6 @@ class Program(Plan):
     @cached_property
     def tables(self) -> tuple[str, ...]:
         return tuple(name for name, slot in self.whole.reads.items() if slot.tensor.role in (Role.TABLE, Role.TILED))
-
-    @cached_property
-    def may_be_one_hot(self) -> bool:
-        label = self.indices.get(self.operator.label)
-        if label is None or not label.tensor.bounds.below:
-            return False
-        classes = self[label.tensor.bounds.below]
-        return label.width == classes >= 2 or 3 <= label.width < classes
 
     @cached_property
     def whole(self) -> Sweep:

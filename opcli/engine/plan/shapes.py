@@ -35,7 +35,8 @@ def leading_axes(operator: Operator, specs: Mapping[str, Any], attrs: Mapping[st
     shape: Shape = specs[data.name].shape if data.name in specs else ()
     if operator.pools:
         marks_padding = attrs.get(data.bounds.exempt) is not None
-        padding = specs[MASK.name].shape if MASK.name in specs else shape if marks_padding else ()
+        are_bags = data.shape.endswith(" 1") and not has_lod and math.prod(shape[1:]) != 1
+        padding = specs[MASK.name].shape if MASK.name in specs else shape if marks_padding or are_bags else ()
         return 2 if len(padding) >= 2 and (padding[1] != 1 or not has_lod) else 1
     if data.role is not ROW or operator.instead or data.shape.endswith("..."):
         return 1
@@ -45,11 +46,19 @@ def leading_axes(operator: Operator, specs: Mapping[str, Any], attrs: Mapping[st
     return 1 if math.prod(shape[2:]) == 1 and label[:axes] != shape[:axes] else axes  # as [N, K, 1]
 
 
-def _misfit(operator: Operator, tensor: Tensor, shape: Shape, lead: Shape) -> InputError:
+def _misfit(operator: Operator, tensor: Tensor, specs: Mapping[str, Spec], lead: Shape) -> InputError:
+    shape = specs[tensor.name].shape
+    data = operator.inputs[0].name
+    full = specs[data].shape if data in specs else ()
     axes = tensor.shape.split()
     wanted = [*map(str, lead), *axes[1:]] if len(lead) > 1 and tensor.role is ROW else axes
     hint: tuple[Words, ...] = ()
-    if len(shape) > len(axes) and tensor.role is ROW and operator.instead:
+    if tensor.target and len(full) > 2 and shape in ((full[0], *full[2:]), (full[0], 1, *full[2:])):
+        hint = (
+            f". {data} has the shape {list(full)}, so its classes seem to lie on axis 1, as in PyTorch. They must lie "
+            f"on the last axis: save np.moveaxis({data}, 1, -1)",
+        )
+    elif len(shape) > len(axes) and tensor.role is ROW and operator.instead:
         hint = (f". Merge its leading axes into rows, or run {operator.instead}, which takes padded batches",)
     elif axes[-1] == "1" and shape[-1:] > (1,) and tensor.bounds.below and tensor.role is ROW:
         one_hot = ". If it is one-hot, save its argmax", *operator.or_soft_labels(", or give ")
@@ -89,7 +98,7 @@ def fit(
             is_open or len(tail) == len(named)
         )
         if not has_columns or (count > 1 and (front != lead or len(front) < count)):
-            raise _misfit(operator, tensor, shape, lead or ())
+            raise _misfit(operator, tensor, specs, lead or ())
         found = {symbol: Size(size, f"the columns of {name}") for symbol, size in columns if symbol != "1"}
         sizes = agreed(sizes, {first: Size(math.prod(front), f"the rows of {name}"), **found})
         if is_open:

@@ -15,9 +15,9 @@ MASK_RATIO = 32  # a table this many times the size of the indices is still quic
 
 
 def with_labels(program: Program, job: Job, blocks: IndexBlocks) -> Job:
-    """The job with its derived attributes. One-hot labels are refused."""
-    if program.may_be_one_hot:
-        indices.refuse_one_hot(job, blocks)
+    """The job with its derived attributes, once its indices have passed the program's screens."""
+    for screen in program.screens:
+        screen(job, blocks)
     for name, derive in program.derived.items():
         if job.attrs[name] is None:
             job = job._replace(attrs={**job.attrs, name: derive(indices.first_labels(job, blocks))})

@@ -33,7 +33,7 @@ def run_whole(
         role = slot.tensor.role
         count = job.rows if role is ROW else job.sequences if role is SEQUENCE else slot.shape[0]
         given[name] = as_matrix(job, slot, arrays[name], count)
-    if program.derived or program.may_be_one_hot:
+    if program.derived or program.screens:
         job = survey.with_labels(program, job, partial(_indices, program, job, given))
     if program.sparse:
         job = survey.with_table_rows(program, job, partial(_indices, program, job, given))

@@ -5,7 +5,7 @@ import numpy as np
 from opcli.errors import InputError
 from opcli.ops.declare import Operator
 from opcli.ops.job import Block, Job, counted, entry, refuse_first
-from opcli.ops.losses import LABEL, SOFT_LABEL, as_loss, select_soft_label
+from opcli.ops.losses import LABEL, SOFT_LABEL, as_loss, refuse_negative_labels, select_soft_label
 from opcli.ops.plan import Inferred, Specs
 from opcli.ops.tensors import Numerics, Tensor
 
@@ -14,7 +14,7 @@ LOGITS = ", which is not a probability. These look like logits: apply a softmax 
 
 
 def infer(specs: Specs) -> Inferred:
-    return Inferred(picks={} if specs.attrs["soft_label"] else {"X": 1, "X@GRAD": 1})
+    return Inferred(is_likelihood=False) if specs.attrs["soft_label"] else Inferred(picks={"X": 1, "X@GRAD": 1})
 
 
 def explain(job: Job, block: Block, row: int) -> None:
@@ -22,6 +22,7 @@ def explain(job: Job, block: Block, row: int) -> None:
         return ((values < 0) | (values.astype(job.plan.dtype) > MOST_PROBABLE)) & counted(block)
 
     if job.attrs["soft_label"]:
+        refuse_negative_labels(job, block, row)
         return refuse_first(job, block, "X", is_bad(block["X"]), LOGITS)
     labels = np.where(counted(block), block["Label"], 0)
     for first in np.flatnonzero(is_bad(np.take_along_axis(block["X"], labels, 1)))[:1].tolist():
@@ -37,7 +38,10 @@ OPERATOR = as_loss(
 Y[i]                = −tol(log X[i, Label[i]])
 X@GRAD[i, Label[i]] = −tol(Y@GRAD[i] / X[i, Label[i]]), and 0 elsewhere
 With soft_label, Y[i] = −Σ Label[i]·tol(log X[i]).""",
-        inputs=(Tensor("X", "N K", "probabilities", grad=True, numerics=Numerics(positive=True)), LABEL),
+        inputs=(
+            Tensor("X", "N K", "probabilities", grad=True, numerics=Numerics(positive=True, saturates=False)),
+            LABEL,
+        ),
         outputs=(Tensor("Y", "N 1", "the loss"),),
         attributes=(SOFT_LABEL,),
         select=select_soft_label,

@@ -65,7 +65,7 @@ def soft(i: int, x: Matrix, weights: Matrix, targets: Targets, strict: bool, dy:
     loss = cast(cast(0, x), np.float64)
     for c in range(rank() * LANES, x.shape[1], team() * LANES):
         p, weight = (load(x, i, c, 1), load(weights, i, c)) if live else (cast(1, x), cast(0, x))
-        bad |= strict and any_of((p < 0) | (p > MOST_PROBABLE))
+        bad |= any_of(weight < 0) or (strict and any_of((p < 0) | (p > MOST_PROBABLE)))
         if present(dy):
             pull = weight * (dy[i, 0] if live else 0)
             store(out, i, c, where(pull == 0, 0, -tol_vector(pull / p)))

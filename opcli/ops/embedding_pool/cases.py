@@ -28,6 +28,9 @@ def cases(rng: Rng) -> Iterator[Case]:
     yield Case(
         "sum-negative-padding", changed(_batch(rng, [3, 2], 4, 2), "Ids", [1, 4], -1), total | {"padding_idx": -1}
     )
+    yield Case("normalized", _batch(rng, [3, 0, 5], 6, 7), {"normalize": True}, extension=True)
+    bags = {"Ids": rng.integers(0, 9, (4, 3)), "W": rng.normal(size=(9, 5))}
+    yield Case("bags", bags, total, extension=True)
     yield Case("sum-many-sequences", _batch(rng, rng.integers(0, 4, 1100), 3, 2), total)
     yield Case("sum-tall-table", changed(_batch(rng, [9, 4], BEYOND_16_BITS, 1), "Ids", 3, BEYOND_16_BITS - 1), total)
     yield Case("sum-no-rows", _batch(rng, [0, 0], 4, 3), total | {"is_sparse": True}, smooth=False)
@@ -48,5 +51,6 @@ def refusals(rng: Rng) -> Iterator[Refusal]:
         for pooltype in ("SUM", "MAX", "FIRST"):
             yield Refusal("Ids[3, 0] is 4, outside [0, 4)", changed(good, "Ids", 3, 4), {"pooltype": pooltype}, grad)
         yield Refusal("padding_idx=-1", changed(good, "Ids", 1, -1), {"is_sparse": True}, grad)
+        yield Refusal("give padding_idx=3", changed(good, "Ids", 1, 3), {"padding_idx": -1}, grad)
     yield Refusal("weighs the terms of a sum", _batch(rng, [2], 4, 2, True), {"pooltype": "MAX"})
     yield Refusal("must cover all 5 rows", changed(good, "Ids@LOD0", 3, 6), {})

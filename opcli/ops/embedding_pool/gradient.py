@@ -50,7 +50,7 @@ class Gradient(Pooling):
     def __call__(self, block: Block) -> None:
         launcher = self.launcher
         count = len(block.rows)
-        dy = block["Out@GRAD"]
+        dy = self.slopes(block)
         # A GPU checks the offsets as it goes, and bad ones would leave rows without a pick.
         room = launcher.empty if launcher.module == "cpu" else launcher.zeros
         slots = room((count, 1), np.int64)
@@ -58,7 +58,7 @@ class Gradient(Pooling):
         roots = ROOTS.get(self.plan.attrs["pooltype"])
         if roots is None:  # each column has a row of its own, so the looked-up rows' gradient is written out
             picks = Picks(slots, weights, launcher.zeros((count, dy.shape[1]), self.plan.dtype))
-            self.route(block, picks.x)
+            self.route(block, dy, picks.x)
         else:
             picks = Picks(slots, weights, dy, room((count,), np.int64))
         cut = self.cut(block, TILE, TILE)

@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from opcli.errors import InputError
-from opcli.ops.declare import Operator
-from opcli.ops.losses import CLASS_BIAS, CLASS_ROWS, FEATURES, LABEL, as_loss
+from opcli.ops.declare import HeadNames, Operator
+from opcli.ops.losses import CLASS_BIAS, CLASS_ROWS, FEATURES, LABEL, LOGIT_SCALE, SMOOTHING, SOFTCAP, as_loss
 from opcli.ops.plan import Inferred, Specs
 from opcli.ops.tensors import Role, Tensor
 
@@ -15,7 +15,12 @@ def infer(specs: Specs) -> Inferred:
     if specs["K"] == 0 and specs.has_rows:
         raise InputError("W has no rows, so there is no loss")
     copies = 2 if specs.grad else 1  # of the rows that count, and of their gradient
-    return Inferred(scratch=64 + copies * specs["D"] * specs.dtype.itemsize, most_rows=MOST_ROWS, gives=("Loss",))
+    return Inferred(
+        scratch=64 + copies * specs["D"] * specs.dtype.itemsize,
+        most_rows=MOST_ROWS,
+        gives=("Loss",),
+        is_likelihood=not specs.attrs["label_smoothing"],
+    )
 
 
 OPERATOR = as_loss(
@@ -23,10 +28,13 @@ OPERATOR = as_loss(
         name="linear-cross-entropy",
         summary="The softmax loss of X·Wᵀ + Bias, whose logits never exist.",
         formula="""\
-Loss = softmax-cross-entropy(X·Wᵀ + Bias, Label)
+z    = logit_scale·(X·Wᵀ + Bias), and with a softcap c, c·tanh(z/c)
+Loss = softmax-cross-entropy(z, Label)
 W streams, so it may exceed memory.""",
         inputs=(FEATURES, replace(CLASS_ROWS, role=Role.TILED), CLASS_BIAS, LABEL),
         outputs=(Tensor("Loss", "N 1", "the loss"),),
+        attributes=(LOGIT_SCALE, SOFTCAP, SMOOTHING),
+        heads=(HeadNames(),),
         infer=infer,
     )
 )

@@ -29,6 +29,11 @@ def cases(rng: Rng) -> Iterator[Case]:
     }
     yield Case("masked-start-and-late-maximum", changed(late, "Bias", 4198, 110))
     yield Case("no-rows", _batch(rng, 0, 3, 4), smooth=False)
+    yield Case("scaled", _batch(rng, 5, 4, 21, False), {"logit_scale": 0.25}, extension=True)
+    yield Case("capped", _batch(rng, 5, 4, 21), {"softcap": 3.0}, extension=True)
+    yield Case("smoothed", _batch(rng, 5, 4, 21), {"label_smoothing": 0.1}, extension=True)
+    together = {"logit_scale": 1.5, "softcap": 5.0, "label_smoothing": 0.2}
+    yield Case("scaled-capped-and-smoothed", _batch(rng, 3, 2, 4200), together, extension=True)
 
 
 def random(rng: Rng) -> Case:
@@ -41,5 +46,7 @@ def refusals(rng: Rng) -> Iterator[Refusal]:
     good = _batch(rng, 5, 3, 9)
     for grad in (False, True):
         yield Refusal("Label[3, 0] is 9, outside [0, 9)", changed(good, "Label", 3, 9), {}, grad)
+    yield Refusal("must be at least 0", good, {"softcap": -1.0})
+    yield Refusal("must be finite", good, {"logit_scale": np.nan})
     yield Refusal("sizes disagree", good | {"W": good["W"].T.copy()}, {})
     yield Refusal("sizes disagree", good | {"Bias": good["Bias"][:8]}, {})

@@ -9,6 +9,7 @@ from opcli.errors import InputError, ignoring
 from opcli.host import Array
 from opcli.ops.attributes import Attribute
 from opcli.ops.declare import Changes, Operator, optional, required
+from opcli.ops.foreign import SOFTMAX_SETTINGS
 from opcli.ops.job import Block, Job, refuse_first
 from opcli.ops.plan import Inferred, Size, Spec, Specs, Survey, agreed
 from opcli.ops.sampling import LABELS, SAMPLING, sampled_columns
@@ -123,6 +124,7 @@ hit marks a negative that is one of the row's labels.""",
     instead="sampled-softmax-loss",
     select=select,
     survey=survey,
+    mirrored=SOFTMAX_SETTINGS,
     infer=infer,
     explain=explain,
 )

@@ -6,7 +6,7 @@ import numpy as np
 
 from opcli.errors import InputError
 from opcli.host import Array
-from opcli.ops.declare import SPARSE, Operator
+from opcli.ops.declare import SPARSE, HeadNames, Operator
 from opcli.ops.job import Block, Job
 from opcli.ops.losses import CLASS_BIAS, CLASS_ROWS, FEATURES, as_loss
 from opcli.ops.plan import Inferred, Specs
@@ -17,7 +17,7 @@ from opcli.ops.tensors import Table, Tensor
 def infer(specs: Specs) -> Inferred:
     if specs["NT"] == 0:
         raise InputError("Labels has no columns, so there is no loss")
-    return Inferred({"NT+S": sampled_columns(specs)}, scratch=48 * specs["NT"])
+    return Inferred({"NT+S": sampled_columns(specs)}, scratch=48 * specs["NT"], is_likelihood=False)
 
 
 def table_rows(job: Job, block: Block) -> Array:
@@ -40,6 +40,7 @@ Only the rows of W for the labels and the negatives are used.""",
         ),
         outputs=(Tensor("Loss", "N 1", "the loss"),),
         attributes=(*SAMPLING, SPARSE),
+        heads=(HeadNames(),),
         infer=infer,
     )
 )

@@ -1,6 +1,8 @@
 """sequence-pool: one row for each sequence of a LoD tensor."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,29 +11,53 @@ from opcli.errors import InputError, Option
 from opcli.host import Array
 from opcli.ops.attributes import Attribute
 from opcli.ops.declare import Changes, Operator
+from opcli.ops.foreign import IsNeutral
 from opcli.ops.job import Block, Job, refuse_first
 from opcli.ops.plan import A_ROW_EACH_SEQUENCE, Inferred, Node, Plan, Specs
-from opcli.ops.tensors import MASK, Aliases, Kind, Role, Tensor
+from opcli.ops.tensors import MASK, Aliases, Kind, Numerics, Role, Tensor
 
 ROOTS = {"SUM": 0, "SQRT": 1, "AVERAGE": 2}  # the power of √length that divides the sum
 POOLTYPES = {name: name for name in ("AVERAGE", "SUM", "SQRT", "MAX", "FIRST", "LAST")} | {"MEAN": "AVERAGE"}
 POOLING = (
     Attribute("pooltype", str, "AVERAGE", "How a sequence is reduced.", POOLTYPES),
     Attribute("pad_value", float, 0.0, "The result for an empty sequence."),
+    Attribute("normalize", bool, False, "Divide each row of Out by its length.", affects_result=True),
 )
 OUT = Tensor("Out", "B ...", "the pooled rows", role=Role.SEQUENCE, lod=slice(-1))
 MAX_INDEX = Tensor("MaxIndex", "B ...", "for MAX, the row of each maximum", Kind.INTEGER, Role.SEQUENCE, optional=True)
+NORM = Tensor(
+    "Norm", "B 1", "with normalize, each row's length before it", role=Role.SEQUENCE, optional=True, on_request=True
+)
+ROWS = Tensor(
+    "X",
+    "N ...",
+    "the rows, with offsets X@LOD0, X@LOD1, ...",
+    aliases=Aliases(otherwise=("last_hidden_state",)),
+    grad=True,
+    lod=slice(None),
+)
 CENSUS = Tensor("Census", "B 3", "the rows that count: how many, the first and the last", Kind.INDEX, Role.SEQUENCE)
 
 
-def select(names: frozenset[str], attrs: Mapping[str, Any], given: frozenset[str]) -> Changes:
+def _pools_alike(value: Any, attrs: Mapping[str, Any]) -> bool:
+    """A word that is no way to pool, as in mode="train", means something else."""
+    pooltypes = POOLTYPES | {"CLS": "FIRST", "LASTTOKEN": "LAST", "SQRTN": "SQRT"}
+    return bool(pooltypes.get(str(value).upper(), attrs["pooltype"]) == attrs["pooltype"])
+
+
+MIRRORED: dict[str, IsNeutral] = dict.fromkeys(("mode", "combiner", "pooling_mode"), _pools_alike)
+
+
+def select(pooled: Sequence[Tensor], names: frozenset[str], attrs: Mapping[str, Any], given: frozenset[str]) -> Changes:
+    """`pooled` are the inputs that the rows come from. A norm is singular where they are 0."""
     if "MaxIndex" in names and "pooltype" not in given:
         raise InputError(
             "MaxIndex is there, so this looks like a dump of MAX, but no pooltype is given. Give ",
             Option("pooltype", "MAX"),
             ", or another type to leave MaxIndex aside",
         )
-    return {} if attrs["pooltype"] == "MAX" else {"MaxIndex": None}
+    changes = {each.name: replace(each, numerics=Numerics(saturates=False)) for each in pooled if attrs["normalize"]}
+    return changes if attrs["pooltype"] == "MAX" else {**changes, "MaxIndex": None}
 
 
 def merge(plan: Plan, pieces: Sequence[Mapping[str, Array]]) -> dict[str, Array]:
@@ -50,15 +76,17 @@ def merge(plan: Plan, pieces: Sequence[Mapping[str, Array]]) -> dict[str, Array]
 def pooling(specs: Specs, counted_from: tuple[str, ...]) -> Inferred:
     """A census is taken if there are inputs to take it from. A forward sum counts its rows as it goes."""
     is_max = specs.attrs["pooltype"] == "MAX"
+    normalizes = specs.attrs["normalize"]
+    omitted = (() if is_max else ("MaxIndex",)) + (() if normalizes else ("Norm",))
     if counted_from and specs.attrs["pooltype"] in ROOTS and not specs.grad:
-        return Inferred(omitted=["MaxIndex"])
+        return Inferred(omitted=omitted)
     return Inferred(
         dtypes={"MaxIndex": specs.row_type},
-        omitted=[] if is_max else ["MaxIndex"],
+        omitted=omitted,
         before=(Node("Census", counted_from, (CENSUS.name,)),) if counted_from else (),
         temporaries=(CENSUS,) if counted_from else (),
-        needs=("MaxIndex",) if is_max else (),
-        merge=merge,
+        needs=(("MaxIndex",) if is_max else ()) + (("Out", "Norm") if normalizes else ()),
+        merge=None if normalizes else merge,
     )
 
 
@@ -68,7 +96,7 @@ def infer(specs: Specs) -> Inferred:
     return inferred._replace(
         picks=dict.fromkeys(picked, A_ROW_EACH_SEQUENCE),
         unread=["X"] if specs.grad else [],
-        omitted=["MaxIndex"] if specs.attrs["is_test"] else inferred.omitted,
+        omitted=["MaxIndex", *inferred.omitted] if specs.attrs["is_test"] else inferred.omitted,
     )
 
 
@@ -97,23 +125,15 @@ The last LoD level cuts the rows of X into B sequences. For one of n rows:
 SUM  Σ rows     AVERAGE  Σ rows / n     SQRT  Σ rows / √n
 MAX  the maximum of each column; a NaN wins, and the first row on ties
 FIRST, LAST  that row.  An empty sequence gives pad_value.
+With normalize, each row of Out is divided by max(its length, 1e-12).
 With X [B, T, ...] and Mask [B, T], each sequence is its rows whose entry is 1.""",
-    inputs=(
-        Tensor(
-            "X",
-            "N ...",
-            "the rows, with offsets X@LOD0, X@LOD1, ...",
-            aliases=Aliases(otherwise=("last_hidden_state",)),
-            grad=True,
-            lod=slice(None),
-        ),
-        MASK,
-    ),
-    outputs=(OUT, MAX_INDEX),
+    inputs=(ROWS, MASK),
+    outputs=(OUT, MAX_INDEX, NORM),
     stored=(MAX_INDEX,),
     attributes=(*POOLING, Attribute("is_test", bool, False, "Leave MaxIndex out.")),
+    mirrored=MIRRORED,
     differentiated="Out",
-    select=select,
+    select=partial(select, (ROWS,)),
     infer=infer,
     explain=explain,
 )

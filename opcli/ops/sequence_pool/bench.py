@@ -74,6 +74,8 @@ def _masked_mean(torch: Any, x: Any, mask: Any) -> Peer:
 
 
 def with_torch(torch: Any, t: dict[str, Any], attrs: Attrs) -> Peer | None:
+    if attrs["normalize"]:
+        return None
     if not is_plain(t, attrs):
         is_mean = attrs["pooltype"] == "AVERAGE" and t["X"].ndim == t["Mask"].ndim == 3 and t["Mask"].any(1).all()
         return _masked_mean(torch, t["X"], t["Mask"]) if is_mean else None

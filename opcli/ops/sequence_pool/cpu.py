@@ -90,11 +90,12 @@ class Gradient(passes.Pooling):
     launcher: Threads
 
     def __call__(self, block: Block) -> None:
+        dy = self.slopes(block)
         dx = block["X@GRAD"]
         roots = ROOTS.get(self.plan.attrs["pooltype"])
         if roots is None:
-            return self.route(block, dx)
+            return self.route(block, dy, dx)
         rows = max(TILE // max(dx.shape[1], 1), 1)
         out = Streamed(dx.reshape(1, -1), scratch(1, rows * dx.shape[1] + SPARE * LANES, dx.dtype))
-        args = block.get("Mask"), self.cut(block, rows), roots, block["Out@GRAD"], out
+        args = block.get("Mask"), self.cut(block, rows), roots, dy, out
         self.launcher.run(spread, len(dx), dx.shape[1] * dx.itemsize + 16, *args)

@@ -115,11 +115,11 @@ class Forward(passes.Forward):
 
 class Gradient(passes.Pooling):
     def __call__(self, block: Block) -> None:
-        dy = block["Out@GRAD"]
+        dy = self.slopes(block)
         dx = block["X@GRAD"]
         roots = ROOTS.get(self.plan.attrs["pooltype"])
         if roots is None:
-            return self.route(block, dx)
+            return self.route(block, dy, dx)
         cut = self.cut(block, TILE, TILE)
         teams = _shape_of_teams(self.launcher, dx, dy)
         self.launcher.run(spread, cut.slots + len(dy), 0, block.get("Mask"), cut, roots, dy, dx, **teams)

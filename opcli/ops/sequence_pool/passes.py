@@ -13,6 +13,7 @@ from opcli.kernels.tables import RowIndex, gather, row_index
 from opcli.ops.job import Block, Pass
 from opcli.ops.plan import Plan
 from opcli.ops.sequence_pool import ROOTS
+from opcli.ops.sequence_pool.norms import before_norm, normalize
 from opcli.ops.sequence_pool.rows import (
     BAD,
     COUNT,
@@ -197,8 +198,17 @@ class Pooling(Pass[Any]):
         """Keep the last row of `results` if its sequence goes on."""
         self.carried = gather(self.launcher, results[len(results) - 1 :], results.dtype) if block.unfinished else None
 
-    def route(self, block: Block, dx: Any) -> None:
+    def slopes(self, block: Block) -> Any:
+        """The gradient of the pooled rows, before any norm."""
         dy = block["Out@GRAD"]
+        if "Norm" not in block:
+            return dy
+        out = block["Out"]
+        slopes = self.launcher.empty(out.shape, out.dtype)
+        self.launcher.run_rows(before_norm, len(out), (out, dy, slopes), out, block["Norm"], dy, slopes)
+        return slopes
+
+    def route(self, block: Block, dy: Any, dx: Any) -> None:
         last = self.plan.attrs["pooltype"] == "LAST"
         args = self.rows(block), self.cut(block), block.get("MaxIndex"), last, dy, dx
         self.launcher.run(
@@ -246,16 +256,24 @@ class Forward(Pooling):
     def __call__(self, block: Block) -> None:
         kept = self.plan.kept
         if (rule := kept[_rule]) is None:
-            return self._pick(block)
-        cut = self.cut(block, *kept[self.tiling])
-        out = Pooled(block["Out"], block.get("MaxIndex"))
-        has_pieces = cut.slots and self.may_have_pieces(cut)
-        if (has_pieces or not self.counts_rows) and rule.roots >= 0:
-            cut = cut._replace(census=self._census(block))
-        if has_pieces:
-            self._in_pieces(block, cut, rule, out)
+            self._pick(block)
         else:
-            self.reduce(self.rows(block), cut, rule, out, NOT_POOLED)
+            cut = self.cut(block, *kept[self.tiling])
+            out = Pooled(block["Out"], block.get("MaxIndex"))
+            has_pieces = cut.slots and self.may_have_pieces(cut)
+            if (has_pieces or not self.counts_rows) and rule.roots >= 0:
+                cut = cut._replace(census=self._census(block))
+            if has_pieces:
+                self._in_pieces(block, cut, rule, out)
+            else:
+                self.reduce(self.rows(block), cut, rule, out, NOT_POOLED)
+        if self.plan.attrs["normalize"]:
+            self._normalize(block)
+
+    def _normalize(self, block: Block) -> None:
+        """What goes on into the next block has been carried over already."""
+        out = block["Out"]
+        self.launcher.run_rows(normalize, len(out), (out, out), out, block.get("Norm"))
 
     def _pick(self, block: Block) -> None:
         attrs = self.plan.attrs

@@ -21,7 +21,7 @@ def _weight(length: int, pooltype: str) -> float:
     return {"SUM": 1, "AVERAGE": 1 / length, "SQRT": length**-0.5}[pooltype]
 
 
-def forward(t: Tensors, attrs: Attrs, compat: bool) -> Tensors:
+def _pooled(t: Tensors, attrs: Attrs, compat: bool) -> Tensors:
     x = t["X"]
     offsets = t["X@LOD0"]
     pooltype = attrs["pooltype"]
@@ -39,15 +39,34 @@ def forward(t: Tensors, attrs: Attrs, compat: bool) -> Tensors:
     return {"Out": out} | ({"MaxIndex": index} if pooltype == "MAX" and not attrs.get("is_test") else {})
 
 
+def _by_row(values: Array) -> Array:
+    """The sum of each row, with as many axes."""
+    return values.sum(tuple(range(1, values.ndim)), keepdims=True)
+
+
+def forward(t: Tensors, attrs: Attrs, compat: bool) -> Tensors:
+    results = _pooled(t, attrs, compat)
+    if attrs["normalize"]:
+        results["Out"] /= np.maximum(np.sqrt(_by_row(results["Out"] ** 2)), 1e-12)
+    return results
+
+
+def _before_norm(pooled: Array, dy: Array) -> Array:
+    norms = np.sqrt(_by_row(pooled**2))
+    units = pooled / norms
+    return np.where(norms < 1e-12, dy / 1e-12, (dy - units * _by_row(units * dy)) / norms)
+
+
 def gradient(t: Tensors, attrs: Attrs, compat: bool) -> Tensors:
     x = t["X"]
+    dy = _before_norm(_pooled(t, attrs, compat)["Out"], t["Out@GRAD"]) if attrs["normalize"] else t["Out@GRAD"]
     pooltype = attrs["pooltype"]
     dx = np.zeros_like(x)
     for s, (begin, end) in enumerate(pairwise(t["X@LOD0"])):
         if begin == end:
             continue
         if pooltype in ("MAX", "FIRST", "LAST"):
-            np.put_along_axis(dx[begin:end], _chosen(x[begin:end], pooltype, compat)[None], t["Out@GRAD"][s], 0)
+            np.put_along_axis(dx[begin:end], _chosen(x[begin:end], pooltype, compat)[None], dy[s], 0)
         else:
-            dx[begin:end] = t["Out@GRAD"][s] * _weight(end - begin, pooltype)
+            dx[begin:end] = dy[s] * _weight(end - begin, pooltype)
     return {"X@GRAD": dx}

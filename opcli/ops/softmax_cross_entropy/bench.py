@@ -66,6 +66,8 @@ def with_torch(torch: Any, t: dict[str, Any], attrs: Attrs) -> Peer | None:
         return Peer(lambda: torch_loss(torch, x, labels))
     if (
         attrs["soft_label"]
+        or attrs["label_smoothing"]
+        or "LossMask" in t
         or "Mask" in t
         or "Logits@LOD0" in t
         or labels.shape[-1] != 1

@@ -42,6 +42,11 @@ def cases(rng: Rng) -> Iterator[Case]:
         soft["Label"][0, 1] = 0
         soft["Logits"][0, 1] = -np.inf
         yield Case(name, soft, {"soft_label": True}, extension=True)
+    smoothed = {"label_smoothing": 0.1}
+    yield Case("smoothed", changed(_batch(rng, 5, 7, 2), "Label", (0, 1), -100), smoothed, extension=True)
+    yield Case("smoothed-wide", _batch(rng, 2, 2100), smoothed, extension=True)
+    soft = _batch(rng, 4, 19) | {"Label": rng.dirichlet(np.ones(19), 4)}
+    yield Case("smoothed-soft", soft, smoothed | {"soft_label": True}, extension=True)
 
 
 def random(rng: Rng) -> Case:
@@ -54,6 +59,9 @@ def refusals(rng: Rng) -> Iterator[Refusal]:
     for grad in (False, True):
         yield Refusal("Label[2, 0] is 4, outside [0, 4)", changed(good, "Label", 2, 4), {}, grad)
         yield Refusal("ignore_index=-1", changed(good, "Label", 0, -1), {}, grad)
+        teacher = changed(good | {"Label": np.full((5, 4), 0.25)}, "Label", (3, 1), -2.5)
+        yield Refusal("Label[3, 1] is -2.5, but a soft label", teacher, {"soft_label": True}, grad)
+    yield Refusal("from 0 to 1", good, {"label_smoothing": 1.5})
     yield Refusal("looks one-hot", good | {"Label": np.eye(4, dtype=int)[[0, 1, 2, 3, 0]]}, {})
     yield Refusal("sizes disagree", good | {"Label": good["Label"][:4]}, {})
     yield Refusal("no columns", good | {"Label": good["Label"][:, :0]}, {})

@@ -129,7 +129,7 @@ def loss_from_label(start: int, stop: int, x: Matrix, targets: Targets, loss: Ma
 
 def _tile(plan: Plan) -> Tile | None:
     """None if the job has to go the general way."""
-    if plan.attrs["soft_label"] or plan["NT"] != 1 or plan["K"] >= 2**31:
+    if plan.attrs["soft_label"] or plan.attrs["label_smoothing"] or plan["NT"] != 1 or plan["K"] >= 2**31:
         return None
     return Tile(scratch(1, TILE, plan.dtype), scratch(TILE, plan["K"] if plan["K"] <= NARROW else 0, plan.dtype))
 

@@ -1,57 +1,131 @@
 """softmax-cross-entropy on both devices."""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
 from opcli.kernels import LANES
 from opcli.kernels.launch import Launcher
-from opcli.kernels.primitives import Matrix, cast, exp_nonpositive, load, rank, store, team, total, where
+from opcli.kernels.primitives import (
+    Matrix,
+    Vector,
+    any_of,
+    cast,
+    exp_nonpositive,
+    load,
+    positions,
+    rank,
+    store,
+    team,
+    team_barrier,
+    total,
+    where,
+)
 from opcli.kernels.scalars import team_sum
-from opcli.kernels.softmax import clear, run_softmax, softmax_gradient, softmax_loss, summary
-from opcli.kernels.targets import Targets, counts
+from opcli.kernels.softmax import clear, mean_of, run_softmax, softmax_gradient, softmax_loss, summary
+from opcli.kernels.targets import BAD, Targets, counted_labels, counts
 from opcli.ops.job import Block, Pass
 
 
-def soft_loss(i: int, x: Matrix, weights: Matrix, targets: Targets, loss: Matrix) -> None:
+class Soft(NamedTuple):
+    weights: Matrix
+    smoothing: float
+
+
+def _weights(soft: Soft, i: int, c: int) -> Vector:
+    """In float64. Past the end of the row they are 0."""
+    given = cast(load(soft.weights, i, c), np.float64)
+    if soft.smoothing == 0:
+        return given
+    width = soft.weights.shape[1]
+    return where(
+        positions(soft.weights) < min(width - c, LANES), given * (1 - soft.smoothing) + soft.smoothing / width, given
+    )
+
+
+def soft_loss(i: int, x: Matrix, soft: Soft, targets: Targets, loss: Matrix) -> bool:
     value = 0.0
+    bad = False
     if counts(targets, i):
         top, rest = summary(x, i)
         terms = cast(cast(0, x), np.float64)
         log_sum = math.log1p(rest)
         for c in range(rank() * LANES, x.shape[1], team() * LANES):
-            weight = cast(load(weights, i, c), np.float64)
+            bad |= any_of(load(soft.weights, i, c) < 0)
+            weight = _weights(soft, i, c)
             below = top - cast(load(x, i, c), np.float64)
             terms += where(weight == 0, 0, weight * (below + log_sum))
         value = team_sum(total(terms))
     if rank() == 0:
         loss[i, 0] = value
+    return bad
 
 
-def soft_gradient(i: int, x: Matrix, weights: Matrix, targets: Targets, compat: bool, dy: Matrix, dx: Matrix) -> None:
+def soft_gradient(i: int, x: Matrix, soft: Soft, targets: Targets, compat: bool, dy: Matrix, dx: Matrix) -> bool:
     """Paddle takes it for granted that a row's weights add up to 1."""
     if not counts(targets, i):
         clear(dx, i)
-        return
+        return False
     top, rest = summary(x, i)
     sums = cast(cast(0, x), np.float64)
+    bad = False
     for c in range(rank() * LANES, x.shape[1], team() * LANES):
-        sums += cast(load(weights, i, c), np.float64)
+        bad |= any_of(load(soft.weights, i, c) < 0)
+        sums += _weights(soft, i, c)
     mass = 1.0 if compat else team_sum(total(sums))
     for c in range(rank() * LANES, x.shape[1], team() * LANES):
         # softmax·mass − weight, in an order that does not cancel where both are nearly 1
-        weight = cast(load(weights, i, c), np.float64)
+        weight = _weights(soft, i, c)
         share = cast(exp_nonpositive(load(x, i, c, top) - top), np.float64) * mass
         store(dx, i, c, (share - weight - weight * rest) * (dy[i, 0] / (1.0 + rest)))
+    return bad
+
+
+def smoothed_loss(i: int, x: Matrix, targets: Targets, smoothing: float, loss: Matrix) -> bool:
+    count = counted_labels(targets, i, x.shape[1])
+    value = 0.0
+    if count > 0:
+        top, rest = summary(x, i)
+        for t in range(targets.labels.shape[1]):
+            if targets.labels[i, t] != targets.ignored:
+                value += top - x[i, targets.labels[i, t]]
+        value = (1 - smoothing) * value / count + smoothing * (top - mean_of(x, i)) + math.log1p(rest)
+    if rank() == 0:
+        loss[i, 0] = value
+    return count == BAD
+
+
+def smoothed_gradient(
+    i: int, x: Matrix, targets: Targets, smoothing: float, dy: Matrix, at_labels: Matrix, dx: Matrix
+) -> bool:
+    """The plain gradient, while it is in the cache, gives up some of its labels' share to all the classes."""
+    bad = softmax_gradient(i, x, targets, dy, at_labels, dx, False)
+    count = counted_labels(targets, i, x.shape[1])
+    if count > 0:
+        moved = smoothing * dy[i, 0]
+        team_barrier()  # so that the labels' entries are written before they are read
+        for c in range(rank() * LANES, x.shape[1], team() * LANES):
+            store(dx, i, c, load(dx, i, c) - moved / x.shape[1])
+        team_barrier()  # so that no thread's store overwrites what is added to the labels' entries
+        for t in range(targets.labels.shape[1] if rank() == 0 else 0):
+            if targets.labels[i, t] != targets.ignored:
+                dx[i, targets.labels[i, t]] = dx[i, targets.labels[i, t]] + moved / count
+    return bad
 
 
 class Forward(Pass[Launcher]):
     def __call__(self, block: Block) -> None:
         x = block["Logits"]
         loss = block["Loss"]
+        smoothing = self.plan.attrs["label_smoothing"]
         if self.plan.attrs["soft_label"]:
-            return run_softmax(self.launcher, soft_loss, (x, block["Label"]), x, block["Label"], block.targets, loss)
-        run_softmax(self.launcher, softmax_loss, (x,), x, block.targets, loss, peeled=True)
+            soft = Soft(block["Label"], smoothing)
+            run_softmax(self.launcher, soft_loss, (x, soft.weights), x, soft, block.targets, loss)
+        elif smoothing:
+            run_softmax(self.launcher, smoothed_loss, (x,), x, block.targets, smoothing, loss)
+        else:
+            run_softmax(self.launcher, softmax_loss, (x,), x, block.targets, loss, peeled=True)
 
 
 class Gradient(Pass[Launcher]):
@@ -60,8 +134,13 @@ class Gradient(Pass[Launcher]):
         label = block["Label"]
         dy = block["Loss@GRAD"]
         dx = block["Logits@GRAD"]
+        smoothing = self.plan.attrs["label_smoothing"]
         if self.plan.attrs["soft_label"]:
-            args = x, label, block.targets, self.plan.compat, dy, dx
+            args = x, Soft(label, smoothing), block.targets, self.plan.compat, dy, dx
             return run_softmax(self.launcher, soft_gradient, (x, label, dx), *args)
         at_labels = self.launcher.empty(label.shape, dx.dtype)
+        if smoothing:
+            return run_softmax(
+                self.launcher, smoothed_gradient, (x, dx), x, block.targets, smoothing, dy, at_labels, dx
+            )
         run_softmax(self.launcher, softmax_gradient, (x, dx), x, block.targets, dy, at_labels, dx, True, peeled=True)

@@ -18,12 +18,14 @@ def _log_softmax(logits: Array) -> Array:
 
 def _weights(t: Tensors, attrs: Attrs) -> Array:
     """The weight of each class in each row."""
-    if attrs.get("soft_label"):
-        return t["Label"]
-    weights = np.zeros_like(t["Logits"])
-    counts = t["Label"] != attrs["ignore_index"]
-    np.add.at(weights, (np.nonzero(counts)[0], t["Label"][counts]), 1)
-    return weights / counts.sum(1, keepdims=True)
+    weights = t["Label"]
+    if not attrs.get("soft_label"):
+        weights = np.zeros_like(t["Logits"])
+        counts = t["Label"] != attrs["ignore_index"]
+        np.add.at(weights, (np.nonzero(counts)[0], t["Label"][counts]), 1)
+        weights /= counts.sum(1, keepdims=True)
+    smoothing = attrs.get("label_smoothing", 0)
+    return (1 - smoothing) * weights + smoothing / max(weights.shape[1], 1)
 
 
 def forward(t: Tensors, attrs: Attrs, compat: bool) -> Tensors:

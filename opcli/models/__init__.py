@@ -1,0 +1,1 @@
+"""What opcli knows of other libraries' models. These modules read settings, and never a tensor."""

@@ -33,6 +33,7 @@ def run(
     uint16: str | None = None,
     ignore: Iterable[str] = (),
     model: str | os.PathLike[str] | None = None,
+    target_model: str | os.PathLike[str] | None = None,
     **attributes: Any,
 ) -> dict[str, Any]:
     """Evaluate an operator, or with `grad` its gradient, and return its outputs by name.
@@ -47,9 +48,8 @@ def run(
         array([3., 5.])
     """
     has_defaults = outputs is None and threads is None and memory is None and compat is None and uint16 is None
-    if (
-        has_defaults and device == "cpu" and not (grad or grad_ones or ignore or model)
-    ):  # a short key is quicker to look up
+    has_options = grad or grad_ones or ignore or model or target_model
+    if has_defaults and device == "cpu" and not has_options:  # a short key is quicker to look up
         return _caller()(operator)(tensors, attributes)
     call = _caller()(
         operator,
@@ -63,5 +63,6 @@ def run(
         uint16=uint16,
         ignore=(ignore,) if isinstance(ignore, str) else tuple(ignore),
         model=None if model is None else os.fspath(model),
+        target_model=None if target_model is None else os.fspath(target_model),
     )
     return call(tensors, attributes)

@@ -1,6 +1,9 @@
 """Holds files and groups against each other."""
 
+import fnmatch
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
@@ -118,13 +121,33 @@ def compare_with_lod(
     return [verdict]
 
 
-def _compare_group(
-    comparison: Comparison, path: str, twin: Container | None, group: Container, given: Tolerance
-) -> None:
+class Scope(NamedTuple):
+    """Which of the expected tensors are compared."""
+
+    pattern: tuple[str, ...] = ()
+    """Those whose path begins with names that match these."""
+    stops: bool = False
+    """Only those up to the first that differs."""
+
+    def may_hold(self, names: Sequence[str]) -> bool:
+        return all(
+            name == step or fnmatch.fnmatchcase(name, step) for name, step in zip(names, self.pattern, strict=False)
+        )
+
+    def holds(self, names: Sequence[str]) -> bool:
+        return len(names) >= len(self.pattern) and self.may_hold(names)
+
+
+EVERYTHING = Scope()
+
+
+def _verdicts(
+    comparison: Comparison, path: str, twin: Container | None, group: Container, given: Tolerance, scope: Scope
+) -> Iterator[Verdict]:
     stored = _tolerances_for(group)
     names = principal(group)
     lone = bool(twin and (twin.single or group.single) and len(names) == len(principal(twin)) == 1)
-    for name in names:
+    for name in (name for name in names if scope.holds([*path.split("/")[:-1], name])):
         each = stored.tensor(name) if stored and stored.locate(name) else None
         try:
             verdicts = compare_with_lod(twin, group, name, given._replace(each=each), lone)
@@ -135,17 +158,24 @@ def _compare_group(
             continue
         for verdict in verdicts:
             verdict.name = path + verdict.name
-        comparison.tensors += verdicts
+            yield verdict
 
 
-def compare_containers(actual: Container | None, expected: Container, given: Tolerance) -> Comparison:
+def compare_containers(
+    actual: Container | None, expected: Container, given: Tolerance, scope: Scope = EVERYTHING
+) -> Comparison:
     comparison = Comparison(actual.label if actual else "", expected.label)
     for path, group in walk.groups(expected):
+        if not scope.may_hold(path.split("/")[:-1]):
+            continue
         twin = actual
         if actual and path:
             found = actual.locate(path.removesuffix("/"))
             twin = found[0].group(found[1]) if found and found[0].is_group(found[1]) else None
-        _compare_group(comparison, path, twin, group, given)
+        for verdict in _verdicts(comparison, path, twin, group, given, scope):
+            comparison.tensors.append(verdict)
+            if scope.stops and not verdict.passed:
+                return comparison
         for container in filter(None, (group, twin)):
             container.release()
     return comparison

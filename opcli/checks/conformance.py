@@ -20,7 +20,7 @@ from opcli.ops.case import Case, Refusal, Tensors
 from opcli.ops.declare import Operator
 from opcli.ops.tensors import Kind
 from opcli.storage import output
-from opcli.storage.sink import Layout
+from opcli.storage.sink import Contents, Layout
 
 DIRECTIONS = {False: "forward", True: "grad"}
 PLAIN_TYPES = ("float32", "float64")
@@ -120,9 +120,8 @@ def write_case(
         path.parent.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise InputError(f"the folder {path.parent} cannot be made: {error.strerror}") from error
-    with output.writing(
-        path, {key: Layout(value.shape, value.dtype) for key, value in tensors.items()}, attributes
-    ) as sink:
+    layouts = {key: Layout(value.shape, value.dtype) for key, value in tensors.items()}
+    with output.writing(path, Contents(layouts, attributes)) as sink:
         for key, value in tensors.items():
             sink.write(key, 0, np.ascontiguousarray(value))
 

@@ -66,5 +66,7 @@ def padded_refusals(operator: Operator, case: Case) -> Iterator[Refusal]:
             yield Refusal("a mask holds only 0 and 1", changed(form.tensors, MASK.name, (1, 2), 2), form.attrs, grad)
         yield Refusal("Mask has the shape [4, 3]", form.tensors | {MASK.name: form.tensors[MASK.name].T}, form.attrs)
         if operator.loss:
-            yield Refusal("shifted already", form.tensors, case.attrs)
+            yield Refusal(
+                "shifted already", form.tensors | ({} if operator.label else {LOSS_MASK.name: ANSWERS}), case.attrs
+            )
             yield Refusal("LossMask[0, 2, 0] is 2", form.tensors | {LOSS_MASK.name: 2 * ANSWERS}, form.attrs)

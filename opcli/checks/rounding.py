@@ -170,7 +170,9 @@ def streamed_tolerances(prepared: Prepared, folder: Path) -> Mapping[str, Source
     operator = job.plan.operator
     rounding = Rounding(job)
     attrs = {a.name: job.attrs[a.name] for a in operator.attributes if a.from_files}
-    request = replace(bound.request, flags=attrs, bindings=(), supplements=(), ignore=(), model=None, device="cpu")
+    request = replace(
+        bound.request, flags=attrs, bindings=(), supplements=(), ignore=(), model=None, target_model=None, device="cpu"
+    )
     checked = {tensor.name for tensor in operator.stored if tensor.kind is Kind.FLOAT}
     lod = {}
     if bound.lod:

@@ -76,6 +76,7 @@ binding: Callable[[Any], Any] = together(
     ),
     click.option("--with", "supplements", multiple=True, metavar="FILE", help="Supply what the input lacks."),
     click.option("--model", metavar="FOLDER", help="Take the head, or the way to pool, from a model's folder."),
+    click.option("--target-model", metavar="FOLDER", help="As --model, for the Target tensors."),
     click.option("--ignore", multiple=True, metavar="NAME", help="Leave a tensor or an attribute out on purpose."),
     click.option("--uint16", type=click.Choice(["bfloat16", "integer"]), help="What uint16 data stands for."),
 )

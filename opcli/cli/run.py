@@ -50,7 +50,18 @@ def _run(request: "Request", inputs: tuple[str, ...], given: dict[str, Any], rep
 @click.argument("operator", metavar="OP")
 @click.argument("inputs", metavar="INPUT...", nargs=-1)
 @click.option(
-    "-o", "--output", metavar="OUT", help="A .h5, .hdf5 or .npz file, or a folder.  [default: beside the input]"
+    "-o",
+    "--output",
+    metavar="OUT",
+    help="A .h5, .npz, .safetensors or .parquet file, or a folder.  [default: beside the input]",
+)
+@click.option(
+    "--output-format",
+    type=click.Choice(["h5", "npz", "safetensors", "parquet"]),
+    help="The format of outputs whose names are not given.",
+)
+@click.option(
+    "--carry", multiple=True, metavar="NAME", help="Copy a column or tensor of the input into a Parquet output."
 )
 @click.option("--grad", is_flag=True, help="Compute the inputs' gradients.")
 @click.option("--grad-ones", is_flag=True, help="As --grad, with ones as the output's gradient.")

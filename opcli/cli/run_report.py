@@ -1,6 +1,7 @@
 """How `opcli run` reports."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from opcli.cli.console import Styled, bar, counted, duration, say, shape, show, strict, text
@@ -8,20 +9,28 @@ from opcli.engine.batch.report import Report
 from opcli.host.memory import format_size
 
 STYLES = {"refused": "red", "done": "green"}
+MAIN_FIGURES = "sum", "mean", "perplexity"
 MOST_LINES = 40  # of inputs about which there is nothing to say but that they are done
 
 
 def as_data(report: Report) -> dict[str, Any]:
-    return strict(report) | {"loss": report.loss.figures() if report.loss else None}
+    return strict(replace(report, loss=None)) | {"loss": report.loss.figures() if report.loss else None}
 
 
 def _loss(figures: dict[str, Any]) -> str:
     line = "{rows:,} rows, sum {sum:.10g}, mean {mean:.6g}".format(**figures)
-    if figures["perplexity"] is not None:
+    if "perplexity" in figures:
         line += f", perplexity {figures['perplexity']:.6g}"
     if "first_not_finite" in figures:
         line += f". It is not finite from row {figures['first_not_finite']}"
     return line + (f" of {figures['first_not_finite_in']}" if "first_not_finite_in" in figures else "")
+
+
+def _show_loss(title: str, figures: dict[str, Any]) -> None:
+    """The further figures come first, so that the loss is the last line."""
+    further = {name: value for name, value in figures.items() if isinstance(value, float) and name not in MAIN_FIGURES}
+    say(", ".join(f"{name.replace('_', ' ')} {value:.4g}" for name, value in further.items()).capitalize())
+    say(text(title, "bold"), _loss(figures))
 
 
 def _rate(gb_per_second: float) -> str:
@@ -77,7 +86,7 @@ def show_run(report: Report) -> None:
         say(text(f"{sizes}, in {counted(report.blocks, 'block')}{parts}", "dim"))
     if report.loss:
         say()
-        say(text("Loss:", "bold"), _loss(report.loss.figures()))
+        _show_loss("Loss:", report.loss.figures())
 
 
 def show_batch(reports: Sequence[Report], total: dict[str, Any], seconds: float) -> None:
@@ -92,12 +101,12 @@ def show_batch(reports: Sequence[Report], total: dict[str, Any], seconds: float)
         if has_loss and report.loss:
             figures = report.loss.figures()
             row += "{rows:,} {sum:.8g} {mean:.5g}".format(**figures).split()
-            row += [] if total["perplexity"] is None else [f"{figures['perplexity']:.5g}"]
+            row += [f"{figures['perplexity']:.5g}"] if "perplexity" in total else []
         elif report.status == "done":
             row += [report.output or "", duration(report.seconds["total"])]
         rows.append(row)
     columns = [">Rows", ">Sum", ">Mean", ">Perplexity"] if has_loss else ["Output", ">Time"]
-    show(["Input", "Status", *(columns[:-1] if has_loss and total["perplexity"] is None else columns)], rows)
+    show(["Input", "Status", *(columns[:-1] if has_loss and "perplexity" not in total else columns)], rows)
     if len(rows) < len(reports):
         say(text(f"and {len(reports) - len(rows):,} more; --json lists them all", "dim"))
     say()
@@ -106,4 +115,4 @@ def show_batch(reports: Sequence[Report], total: dict[str, Any], seconds: float)
     ]
     say(f"{', '.join(counts)}, in {duration(seconds)}")
     if has_loss:
-        say(text("Loss:" if total["complete"] else "Loss, without the refused inputs:", "bold"), _loss(total))
+        _show_loss("Loss:" if total["complete"] else "Loss, without the refused inputs:", total)

@@ -27,12 +27,17 @@ class Request:
     supplements: tuple[str, ...] = ()
     model: str | None = None
     """A folder of transformers or sentence-transformers."""
+    target_model: str | None = None
     ignore: tuple[str, ...] = ()
     device: str = "cpu"
     threads: int | None = None
     memory: int = DEFAULT_MEMORY
     compat: str | None = None
     force: bool = False
+    carry: tuple[str, ...] = ()
+    """What is copied from the input into an output that is a table."""
+    output_format: str | None = None
+    """The extension of an output whose name is not given."""
     uint16: str | None = None
     """What uint16 data stands for: bfloat16 or integer."""
 
@@ -52,6 +57,8 @@ class Request:
             raise InputError(f"threads is {self.threads!r}, but it must be from 1 to {MAX_THREADS}")
         if self.model is not None and not (operator.loss or operator.pools):
             raise InputError(f"{operator.name} takes nothing from a model. Leave out ", Option("model"))
+        if self.target_model is not None and not any(head.option == "target_model" for head in operator.heads):
+            raise InputError(f"{operator.name} has no target's head. Leave out ", Option("target_model"))
         known = [attribute.name for attribute in operator.attributes]
         for name in sorted(self.flags.keys() - known):
             raise InputError(f"{operator.name} has no attribute {name!r}. It has: {', '.join(known) or 'none'}")

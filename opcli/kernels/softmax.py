@@ -14,12 +14,14 @@ from opcli.kernels.launch import Launcher
 from opcli.kernels.primitives import (
     Matrix,
     Vector,
+    any_of,
     cast,
     exchange,
     exp_nonpositive,
     largest,
     load,
     load_whole,
+    positions,
     prefetch_vector,
     rank,
     store,
@@ -32,7 +34,7 @@ from opcli.kernels.primitives import (
     until_aligned,
     where,
 )
-from opcli.kernels.scalars import team_sum
+from opcli.kernels.scalars import team_max, team_sum
 from opcli.kernels.signature import Kernel
 from opcli.kernels.targets import BAD, Targets, counted_labels
 
@@ -63,6 +65,32 @@ def _largest_between(x: Matrix, i: int, begin: int, end: int) -> Any:
         a = _higher(load(x, i, at, -math.inf), a)
         at += LANES
     return largest(_higher(_higher(a, b), _higher(c, d)))
+
+
+def part_size(x: Matrix) -> int:
+    """The columns that are searched for their largest entry, and then summed up while they are in the cache."""
+    return x.shape[1] if ON_GPU else PART
+
+
+def peak_between(x: Matrix, i: int, begin: int, end: int) -> Any:
+    """The largest entry of a part, for the whole team. NaN is passed over."""
+    if not ON_GPU:
+        return _largest_between(x, i, begin, end)
+    peaks = cast(-math.inf, x)
+    for c in range(begin + rank() * LANES, end, team() * LANES):
+        peaks = _higher(load(x, i, c), peaks)
+    return team_max(largest(peaks))
+
+
+def first_at(x: Matrix, i: int, begin: int, end: int, value: Any) -> int:
+    """The first column of a part that holds `value`, which one must."""
+    found = end
+    for c in range(begin + rank() * LANES, end, team() * LANES):
+        is_equal = load(x, i, c, math.nan) == value
+        if any_of(is_equal):
+            found = c - int(largest(where(is_equal, -cast(positions(x), x), -LANES)))
+            break
+    return -team_max(-found)
 
 
 def _summary_in_parts(x: Matrix, i: int) -> tuple[float, float]:

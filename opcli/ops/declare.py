@@ -37,10 +37,20 @@ class HeadNames(NamedTuple):
     """The tensors and attributes that stand for a language model's head, and the option that names its folder."""
 
     option: str = "model"
+    features: str = "X"
     weight: str = "W"
     bias: str = "Bias"
     scale: str = "logit_scale"
     cap: str = "softcap"
+
+
+class Mean(NamedTuple):
+    """A figure of a loss's report: the mean, over the rows that count, of a function of a result."""
+
+    name: str
+    result: str
+    of: Callable[["Array"], "Array"] = lambda values: values
+    """It gives 0 for a row that does not count."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,6 +68,9 @@ class Operator:
     """The output whose gradient comes in."""
     loss: str = ""
     """The output that is a loss for each row. See `ops/losses.py`."""
+    means: tuple[Mean, ...] = ()
+    has_percentiles: bool = False
+    """The loss is never below 0, and its report gives its distribution."""
     label: str = ""
     """The input that holds each row's true classes."""
     soft_labels: str = ""

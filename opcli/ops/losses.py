@@ -76,15 +76,16 @@ def missing_shift(labels: str) -> MissingAttribute:
     )
 
 
-def _shift(specs: Specs) -> bool:
-    if specs.attrs[SHIFT.name] is None and specs.axes == 2 and not specs.compat:
+def _shift(specs: Specs, targets: tuple[str, ...]) -> bool:
+    is_ambiguous = specs.axes == 2 and (bool(targets) or LOSS_MASK.name in specs)
+    if specs.attrs[SHIFT.name] is None and is_ambiguous and not specs.compat:
         raise missing_shift("labels [B, T]")
     return bool(specs.attrs[SHIFT.name])
 
 
 def _with_padding(infer: Callable[[Specs], Inferred], loss: str, targets: tuple[str, ...], specs: Specs) -> Inferred:
     inferred = infer(specs)
-    shift = _shift(specs)
+    shift = _shift(specs, targets)
     sums = SEQUENCE_LOSS.name, SEQUENCE_ROWS.name
     has_sums = not specs.grad and (specs.levels > 0 or specs.axes == 2)
     return inferred._replace(
@@ -107,7 +108,7 @@ def as_loss(operator: Operator) -> Operator:
         operator,
         inputs=(replace(data, lod=slice(None)), *inputs, MASK, LOSS_MASK),
         outputs=(replace(loss, lod=slice(None)), *outputs, SEQUENCE_LOSS, SEQUENCE_ROWS),
-        attributes=(*operator.attributes, IGNORE_INDEX, SHIFT),
+        attributes=(*operator.attributes, *([IGNORE_INDEX] if targets else []), SHIFT),
         mirrored=SOFTMAX_SETTINGS,
         differentiated=loss.name,
         loss=loss.name,

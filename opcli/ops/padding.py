@@ -8,9 +8,11 @@ from opcli.host import widened
 from opcli.kernels.launch import HOST, Launcher
 from opcli.kernels.primitives import Matrix, present, rank, team
 from opcli.kernels.scalars import last_at_most, team_sum
+from opcli.kernels.signature import Kernel
 from opcli.kernels.targets import Targets, counts
 from opcli.ops.job import Block, Job, Pass, refuse_first
 from opcli.ops.losses import IGNORE_INDEX, LOSS_MASK, SEQUENCE_LOSS, SEQUENCE_ROWS, SHIFT
+from opcli.ops.metrics import CORRECT, RANK
 from opcli.ops.tensors import MASK, Kind, Role
 
 
@@ -86,6 +88,11 @@ def on_host(job: Job, given: Block) -> Block:
     return block
 
 
+def _rows_of(s: int, offsets: Matrix, first: int, count: int) -> tuple[int, int]:
+    """The rows that a sequence has in a block of `count` rows, from row `first` on."""
+    return max(offsets[s] - first, 0), min(offsets[s + 1] - first, count)
+
+
 def add_up(s: int, loss: Matrix, targets: Targets, offsets: Matrix, first: int, carried: Any, out: Any) -> None:
     """`out` is the sequences' sums and rows, and `carried` what earlier blocks found of the first."""
     value = 0.0
@@ -93,7 +100,8 @@ def add_up(s: int, loss: Matrix, targets: Targets, offsets: Matrix, first: int, 
     if present(carried[0]) and s == 0 and rank() == 0:
         value = carried[0][0, 0] + 0.0
         rows = carried[1][0, 0] + 0
-    for i in range(max(offsets[s] - first, 0) + rank(), min(offsets[s + 1] - first, len(loss)), team()):
+    begin, end = _rows_of(s, offsets, first, len(loss))
+    for i in range(begin + rank(), end, team()):
         value += loss[i, 0]
         rows += counts(targets, i)
     value = team_sum(value)
@@ -103,20 +111,47 @@ def add_up(s: int, loss: Matrix, targets: Targets, offsets: Matrix, first: int, 
         out[1][s, 0] = rows
 
 
-class SequenceSums(Pass[Launcher]):
+def count_correct(s: int, ranks: Matrix, offsets: Matrix, first: int, carried: Matrix, out: Matrix) -> None:
+    rows = carried[0, 0] + 0 if present(carried) and s == 0 and rank() == 0 else 0
+    begin, end = _rows_of(s, offsets, first, len(ranks))
+    for i in range(begin + rank(), end, team()):
+        rows += ranks[i, 0] == 0
+    rows = team_sum(rows)
+    if rank() == 0:
+        out[s, 0] = rows
+
+
+class BySequence(Pass[Launcher]):
     takes_empty_sequences = True
+
+    def launch(self, kernel: Kernel, block: Block, *args: Any) -> None:
+        mean = len(block.rows) // len(block.sequences)
+        self.launcher.run(kernel, len(block.sequences), 16 * mean, *args, team=self.launcher.team_for(mean // 4, 256))
+
+    def carry(self, block: Block, results: Any) -> Any:
+        """A copy of the last result if its sequence goes on, and else None."""
+        if not block.unfinished:
+            return None
+        self.launcher.write(kept := self.launcher.empty((1, 1), results.dtype), results[len(results) - 1 :])
+        return kept
+
+
+class SequenceSums(BySequence):
     carried: tuple[Any, Any] = None, None
 
     def __call__(self, block: Block) -> None:
-        launcher = self.launcher
-        count = len(block.sequences)
-        mean = len(block.rows) // count
-        sums = block[SEQUENCE_LOSS.name] if SEQUENCE_LOSS.name in block else launcher.empty((count, 1), np.float64)
-        rows = block[SEQUENCE_ROWS.name] if SEQUENCE_ROWS.name in block else launcher.empty((count, 1), np.int64)
-        args = block[self.plan.operator.loss], block.targets, block.offsets, block.rows.start, self.carried
-        launcher.run(add_up, count, 16 * mean, *args, (sums, rows), team=launcher.team_for(mean // 4, 256))
-        self.carried = None, None
-        if block.unfinished:
-            self.carried = launcher.empty((1, 1), np.float64), launcher.empty((1, 1), np.int64)
-            for kept, results in zip(self.carried, (sums, rows), strict=True):
-                launcher.write(kept, results[count - 1 :])
+        shape = len(block.sequences), 1
+        sums = block[SEQUENCE_LOSS.name] if SEQUENCE_LOSS.name in block else self.launcher.empty(shape, np.float64)
+        rows = block[SEQUENCE_ROWS.name] if SEQUENCE_ROWS.name in block else self.launcher.empty(shape, np.int64)
+        loss = block[self.plan.operator.loss]
+        self.launch(add_up, block, loss, block.targets, block.offsets, block.rows.start, self.carried, (sums, rows))
+        self.carried = self.carry(block, sums), self.carry(block, rows)
+
+
+class SequenceCorrect(BySequence):
+    carried: Any = None
+
+    def __call__(self, block: Block) -> None:
+        out = block[CORRECT.name]
+        self.launch(count_correct, block, block[RANK.name], block.offsets, block.rows.start, self.carried, out)
+        self.carried = self.carry(block, out)

@@ -111,6 +111,8 @@ class Inferred(NamedTuple):
     """Inputs that give only their shape and type, and derived attributes that are not needed."""
     omitted: Collection[str] = ()
     """Outputs that this job does not have."""
+    added: Collection[str] = ()
+    """Outputs that an attribute asks for, whichever are named."""
     scratch: int = 0
     """Bytes a row that the kernels need besides the tensors."""
     most_rows: int = 2**62

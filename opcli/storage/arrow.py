@@ -19,7 +19,7 @@ from opcli.storage.arrow_files import Parquet, TableFile, open_table_file
 from opcli.storage.arrow_types import Flat, Nesting, nesting, pa
 from opcli.storage.raw import LocalBytes, Raw
 from opcli.storage.scratch import Scratch
-from opcli.storage.source import WINDOW, Access, Container, Linear, Source, View, reading
+from opcli.storage.source import WINDOW, Access, Container, Linear, Source, Values, View, reading
 from opcli.storage.versions import Version
 
 MOST_UNPACKED = 4 << 30  # bytes; the temporary folder may lie in memory
@@ -175,13 +175,32 @@ class Table(Container):
                 raise InputError(f"{first.label} and {other.label} give different values for {name}")
         return first.attributes[name]
 
-    def _open(self, name: str) -> Source:
+    def _holders(self, name: str) -> list[TableFile]:
         holders = [file for file in self._files if name in file.names]
         their_columns = {column for file in holders for column in file.names}
         for file in self._files:
             if name not in file.names and their_columns.intersection(file.names):
                 raise InputError(f"{file.label} has no column {name}, though {holders[0].label} has")
-        return _open_column(holders, name, self.label_of(name))
+        return holders
+
+    def _open(self, name: str) -> Source:
+        return _open_column(self._holders(name), name, self.label_of(name))
+
+    def values(self, name: str) -> Values:
+        files = self._holders(name)
+        schemas = [pa.schema([(name, file.type_of(name))]) for file in files]
+        try:
+            kind = pa.unify_schemas(schemas, promote_options="permissive").field(0).type
+        except pa.ArrowException as error:
+            raise InputError(f"the shards of {self.label_of(name)} disagree on its type: {error}") from error
+
+        def batches() -> Iterator[Any]:
+            yield pa.nulls(0, kind)
+            for file in files:
+                yield from (array.cast(kind) for array in file.arrays(name))
+                file.version.check()
+
+        return Values(sum(file.count_rows(name) for file in files), batches)
 
 
 def open_file(data: LocalBytes, label: str) -> Table:

@@ -18,6 +18,7 @@ from opcli.storage.versions import Version
 BATCH = 8 << 20  # bytes
 SMALL_GROUP = 32 << 20  # bytes; such row groups are decoded side by side
 SIDE_BY_SIDE = 4
+CARRIED = 1024  # rows, which may be whole documents
 OWN_METADATA = "pandas", "PANDAS_ATTRS", "ARROW:schema", "huggingface"
 
 
@@ -69,6 +70,17 @@ class TableFile:
     def _column(self, name: str, itemsize: int) -> Iterator[Flat]:
         raise NotImplementedError
 
+    def arrays(self, name: str) -> Iterator[Any]:
+        """A column of any type, as Arrow's own arrays."""
+        with _reading(f"{self.label}: {name}"):
+            yield from self._arrays(name)
+
+    def _arrays(self, name: str) -> Iterator[Any]:
+        raise NotImplementedError
+
+    def count_rows(self, name: str) -> int:
+        return sum(map(len, self.arrays(name)))
+
 
 class Ipc(TableFile):
     def __init__(self, version: Version, label: str) -> None:
@@ -80,13 +92,17 @@ class Ipc(TableFile):
         options = pa.ipc.IpcReadOptions(included_fields=list(columns))
         return (pa.ipc.open_stream if self._is_stream else pa.ipc.open_file)(_opened(self.version), options=options)
 
-    def _column(self, name: str, itemsize: int) -> Iterator[Flat]:
+    def _arrays(self, name: str) -> Iterator[Any]:
         reader = self._reader(self.schema.get_field_index(name))
-        first = 0
         for batch in reader if self._is_stream else map(reader.get_batch, range(reader.num_record_batches)):
             batch.validate(full=True)  # nothing else checks that its offsets lie inside its values
-            yield flatten(batch.column(0), f"{self.label}: {name}", first)
-            first += len(batch)
+            yield batch.column(0)
+
+    def _column(self, name: str, itemsize: int) -> Iterator[Flat]:
+        first = 0
+        for array in self._arrays(name):
+            yield flatten(array, f"{self.label}: {name}", first)
+            first += len(array)
 
 
 def _leaves(kind: Any) -> int:
@@ -131,6 +147,13 @@ class Parquet(TableFile):
                 counts[group] = reader.metadata.row_group(group).column(leaf).num_values
             self._entries[name] = counts
         return self._entries[name]
+
+    def count_rows(self, name: str) -> int:
+        return sum(self._rows)
+
+    def _arrays(self, name: str) -> Iterator[Any]:
+        for batch in self._reader().iter_batches(CARRIED, columns=[name], use_threads=False):
+            yield batch.column(name)
 
     def _group(self, name: str, itemsize: int, group: int) -> Iterator[Flat]:
         expected = self._rows[group], self.entries(name)[group]

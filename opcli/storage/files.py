@@ -29,6 +29,10 @@ def stem(path: Path) -> str:
     return path.stem if path.suffix.lower() in SUFFIXES else path.name
 
 
+def is_pattern(text: str) -> bool:
+    return any(character in text for character in "*?[")
+
+
 def _open(path: Path) -> Container:
     if not os.path.isdir(path):
         return open_file(path)
@@ -120,7 +124,7 @@ class Files:
     def expand(self, text: str) -> tuple[list[Location], bool]:
         """The groups that `FILE:/step_*` matches, in order, and whether it is a pattern at all."""
         location = self.parse(text)
-        if not any(character in location.inside for character in "*?["):
+        if not is_pattern(location.inside):
             return [location], False
         root = self.file(location.path, shared=False)
         if root.locate(location.inside):  # a name, however odd

@@ -10,7 +10,7 @@ from opcli.errors import InputError, NotNumbers, UnknownFormat
 from opcli.host.forks import cached_property
 from opcli.storage import listing
 from opcli.storage.formats import is_named_like_tensors, open_file
-from opcli.storage.source import Container, Source, are_equal, reading
+from opcli.storage.source import Container, Source, Values, are_equal, reading
 from opcli.storage.versions import Version
 
 CHECKPOINT = re.compile(r"pytorch_model.*\.bin")
@@ -158,6 +158,10 @@ class Folder(Container):
                     "Remove the stale one, or name the file that is meant"
                 )
         return holder.tensor(name)
+
+    def values(self, name: str) -> Values:
+        is_a_column = self._table and self._holders[name] == [self._table]
+        return self._holders[name][0].values(name) if is_a_column else super().values(name)
 
     def release(self) -> None:
         super().release()

@@ -29,6 +29,9 @@ class Format(NamedTuple):
     one_tensor: bool = False
     remote: bool = False
     """Rows of it can be fetched alone."""
+    writer: str = ""
+    """A module of this package, whose `writing(contents, file)` gives a `Sink`, as a context manager."""
+    written_as: tuple[str, ...] = ()
 
 
 def _is_zip(head: bytes, data: Bytes) -> bool:
@@ -70,18 +73,42 @@ def _is_safetensors(head: bytes, data: Bytes) -> object:
 
 FORMATS = (
     Format("a PyTorch checkpoint", "checkpoint", (".pt", ".pth"), _is_torch_zip),
-    Format("NPZ", "npz", (".npz",), _is_zip),
+    Format("NPZ", "npz", (".npz",), _is_zip, writer="npz_writer", written_as=(".npz",)),
     Format(".npy", "npy", (".npy",), lambda head, _: head.startswith(b"\x93NUMPY"), one_tensor=True, remote=True),
-    Format("Parquet", "arrow", (".parquet", ".pq"), lambda head, _: head.startswith(b"PAR1")),
+    Format(
+        "Parquet",
+        "arrow",
+        (".parquet", ".pq"),
+        lambda head, _: head.startswith(b"PAR1"),
+        writer="parquet_writer",
+        written_as=(".parquet",),
+    ),
     Format("Arrow", "arrow", (".arrow", ".arrows", ".feather", ".ipc"), _is_arrow),
-    Format("HDF5", "hdf5", (".h5", ".hdf5", ".hdf", ".he5", ".mat", ".nc", ".nc4"), _is_hdf5, remote=True),
-    Format("safetensors", "safetensors", (".safetensors",), _is_safetensors, remote=True),
+    Format(
+        "HDF5",
+        "hdf5",
+        (".h5", ".hdf5", ".hdf", ".he5", ".mat", ".nc", ".nc4"),
+        _is_hdf5,
+        remote=True,
+        writer="hdf5_writer",
+        written_as=(".h5", ".hdf5"),
+    ),
+    Format(
+        "safetensors",
+        "safetensors",
+        (".safetensors",),
+        _is_safetensors,
+        remote=True,
+        writer="safetensors_writer",
+        written_as=(".safetensors",),
+    ),
     Format(
         "a pickled checkpoint", "checkpoint", (".pdparams", ".pdopt"), lambda head, _: re.match(b"\x80[\2-\5]", head)
     ),
     Format("a Paddle variable", "paddle", (), paddle.looks_like, one_tensor=True, remote=True),
 )
 SUFFIXES = tuple(suffix for each in FORMATS for suffix in each.suffixes)
+WRITERS = {suffix: each.writer for each in FORMATS for suffix in each.written_as}
 FOREIGN = {
     b"MATLAB 5": "a MATLAB file older than v7.3. Save it with save(..., '-v7.3')",
     b"CDF": "a classic netCDF file. Convert it with `nccopy -k nc4`",

@@ -2,6 +2,7 @@
 
 import errno
 import os
+from collections.abc import Iterator
 from typing import Any
 
 import h5py
@@ -14,7 +15,7 @@ from opcli.host.forks import cached_property
 from opcli.storage import hdf5_links, netcdf
 from opcli.storage.hdf5_datasets import is_plain_bitfield, open_dataset
 from opcli.storage.raw import Bytes, LocalBytes
-from opcli.storage.source import ArraySource, Container, Source, reading, require_scalar
+from opcli.storage.source import ArraySource, Container, Source, Values, reading, require_scalar
 
 MATLAB_TYPES = {"single": "f4", "double": "f8", "logical": "u1"} | {
     f"{sign}int{bits}": f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)
@@ -62,6 +63,9 @@ def _attribute(attrs: Any, name: bytes) -> Any:
     values = np.empty(attribute.shape, attribute.dtype)
     attribute.read(values, attribute.get_type())
     return values
+
+
+TEXTS = 4096  # rows of text that are read at a time
 
 
 class Group(Container):
@@ -191,6 +195,19 @@ class Group(Container):
             if _decoded(key).lower() == "lod"
         ][:1]
         return netcdf.unpacked(source, attrs)
+
+    def values(self, name: str) -> Values:
+        with reading(label := self.label_of(name)):
+            dataset = h5py.Dataset(self._member(name))
+        if not (dataset.shape and h5py.check_string_dtype(dataset.dtype)):
+            return super().values(name)
+
+        def batches() -> Iterator[Any]:
+            for start in range(0, max(len(dataset), 1), TEXTS):
+                with reading(label):
+                    yield dataset.asstr("utf-8")[start : start + TEXTS]
+
+        return Values(len(dataset), batches)
 
     def _value(self, name: str) -> Any:
         dataset = h5py.Dataset(self._member(name))

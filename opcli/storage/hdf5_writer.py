@@ -6,7 +6,8 @@ The HDF5 library thus never meets a full disk, from which it does not recover cl
 import io
 import os
 import struct
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import h5py
@@ -14,7 +15,7 @@ import h5py
 from opcli.host import DType
 from opcli.storage.atomic import Unfinished
 from opcli.storage.hdf5_datasets import BFLOAT16
-from opcli.storage.sink import PAGE, TOTALS, Layout, RawSink, write_at
+from opcli.storage.sink import PAGE, TOTALS, Contents, Layout, RawSink, write_at
 
 # Values that mark where the totals lie in the header, which in this version of the format has no checksum.
 STAND_INS = {name: 0x5EA1_ED00_0C11_7070 + at for at, name in enumerate(TOTALS)}
@@ -78,3 +79,9 @@ class Hdf5Sink(RawSink):
             for name, stand_in in STAND_INS.items():
                 data = data.replace(struct.pack("=q", stand_in), struct.pack("=q", self.totals[name]))
             write_at(self.file.fd, offset, data)
+
+
+@contextmanager
+def writing(contents: Contents, file: Unfinished) -> Iterator[RawSink]:
+    yield (sink := Hdf5Sink(contents.layouts, contents.attributes, file))
+    sink.close()

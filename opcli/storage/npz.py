@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from opcli.errors import Damaged, InputError, NotNumbers
-from opcli.host import Array, buffers
+from opcli.host import Array, buffers, memory
 from opcli.host.forks import cached_property
 from opcli.storage.npy import Header, read_header
 from opcli.storage.raw import Fortran, LocalBytes, Raw
-from opcli.storage.source import WINDOW, Access, ArraySource, Container, Linear, Source, reading, require_scalar
+from opcli.storage.source import WINDOW, Access, ArraySource, Container, Linear, Source, Values, reading, require_scalar
 from opcli.storage.zips import Archive
 
 SMALL = 1 << 20  # bytes; such a member is read, and its checksum verified, as soon as it is opened
@@ -125,6 +125,17 @@ class Npz(Container):
         else:
             stored = (Unpacked if header.transposed else Compressed)(label, header, self._archive, info)
         return Fortran(stored) if header.transposed else stored
+
+    def values(self, name: str) -> Values:
+        """Text is held whole."""
+        with reading(self.label_of(name)):
+            info, header = self._header(name)
+            if header.dtype.kind not in "SU" or not header.shape:
+                return super().values(name)
+            memory.require(info.file_size, self.label_of(name))
+            texts = self._load(info, header)
+            texts = np.char.decode(texts, "utf-8") if header.dtype.kind == "S" else texts
+        return Values(len(texts), lambda: iter([texts]))
 
     def _value(self, name: str) -> Any:
         info, header = self._header(name)

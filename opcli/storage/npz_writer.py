@@ -3,7 +3,8 @@
 import io
 import os
 import struct
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,7 +12,7 @@ from numpy.lib import format as npy_format
 from zlib_ng import zlib_ng
 
 from opcli.storage.atomic import Unfinished
-from opcli.storage.sink import Layout, RawSink, read_at, write_at
+from opcli.storage.sink import Contents, Layout, RawSink, read_at, write_at
 
 STEP = 1 << 20  # bytes
 ZIP64 = 45  # the version that reads it
@@ -94,3 +95,9 @@ class NpzSink(RawSink):
             write_at(self.file.fd, member.start, member.header(crc) + member.head)
             directory += member.entry(crc)
         write_at(self.file.fd, self._end, directory + _ending(len(self._members), self._end, len(directory)))
+
+
+@contextmanager
+def writing(contents: Contents, file: Unfinished) -> Iterator[RawSink]:
+    yield (sink := NpzSink(contents.layouts, contents.attributes, file))
+    sink.close()

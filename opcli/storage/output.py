@@ -1,8 +1,10 @@
 """An output file: whether it may be written, whether it fits, and its writer."""
 
+import importlib
+import json
 import os
 import shutil
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
@@ -12,15 +14,20 @@ from opcli.host.memory import format_size
 from opcli.storage import formats
 from opcli.storage.atomic import atomic
 from opcli.storage.formats import open_file
-from opcli.storage.sink import TOTALS, Layout, Sink
-from opcli.storage.source import Container
+from opcli.storage.sink import TOTALS, Contents, Layout, Sink
+from opcli.storage.source import Container, reading
 from opcli.version import FORMAT, VERSION
 
-SUFFIXES = (".h5", ".hdf5", ".npz")
+SUFFIXES = sorted(formats.WRITERS)
+TABLE = ".parquet"
+CARRIED = "opcli_carried"
+"""A table's other columns than its results, as a JSON list."""
+WHOLE_NUMBERS = "opcli_format", *TOTALS
 RECORD = (
     "opcli_format",
     "opcli_version",
     "opcli_tensors",
+    CARRIED,
     "opcli_stamp",
     "opcli_case",
     "opcli_extension",
@@ -47,7 +54,9 @@ def make_record(operator: str, compat: bool, attrs: Mapping[str, Any], tensors: 
 def record_of(container: Container) -> dict[str, Any]:
     """What opcli noted in a file that it wrote. It is empty for any other file."""
     if "opcli_format" in (attributes := container.attributes()):
-        return {name: container.attribute(name) for name in RECORD if name in attributes}
+        record = {name: container.attribute(name) for name in RECORD if name in attributes}
+        # Some formats hold only text.
+        return record | {name: int(record[name]) for name in WHOLE_NUMBERS if str(record.get(name)).isdecimal()}
     if "opcli_format" in container:
         return {name: container.value(name) for name in RECORD if name in container}
     return {}
@@ -59,6 +68,8 @@ def _earlier_output(path: Path) -> dict[str, Any]:
         if not (record := record_of(container)):
             raise InputError(f"{path} is not an earlier opcli output")
         written = str(record.get("opcli_tensors", "")).split(",")
+        with reading(str(path)):
+            written += json.loads(record.get(CARRIED, "[]"))
         for name in container.names() if "opcli_tensors" in record else ():
             # NPZ keeps attributes as members.
             if name not in written and ("opcli_format" in container.attributes() or not _is_value(container, name)):
@@ -138,18 +149,16 @@ def check_room(path: Path, layouts: Mapping[str, Layout], copies: int = 1) -> No
         )
 
 
+def is_table(path: Path) -> bool:
+    return path.suffix.lower() == TABLE
+
+
 @contextmanager
-def writing(path: Path, layouts: Mapping[str, Layout], attributes: Mapping[str, Any]) -> Iterator[Sink]:
-    check_room(path, layouts)
+def writing(path: Path, contents: Contents, check: Callable[[], None] = lambda: None) -> Iterator[Sink]:
+    """`check` is the last step before the file takes its name."""
+    check_room(path, contents.layouts, copies=2 if is_table(path) else 1)  # a table is staged first
+    writer = importlib.import_module(f"opcli.storage.{formats.WRITERS[path.suffix.lower()]}")
     with atomic(path) as file:
-        sink: Sink
-        if path.suffix.lower() == ".npz":
-            from opcli.storage.npz_writer import NpzSink
-
-            sink = NpzSink(layouts, attributes, file)
-        else:
-            from opcli.storage.hdf5_writer import Hdf5Sink
-
-            sink = Hdf5Sink(layouts, attributes, file)
-        yield sink
-        sink.close()
+        with writer.writing(contents, file) as sink:
+            yield sink
+        check()

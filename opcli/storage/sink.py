@@ -9,6 +9,7 @@ import numpy as np
 
 from opcli.host import INT64, Array, DType, Shape, buffers
 from opcli.storage.atomic import Unfinished
+from opcli.storage.frame import Frame
 from opcli.storage.offsets import Sequences
 from opcli.storage.source import runs_of
 from opcli.storage.spelling import level_name, sparse_names
@@ -81,6 +82,15 @@ def spelt_out(results: Mapping[str, Result]) -> dict[str, Layout]:
     return layouts
 
 
+class Contents(NamedTuple):
+    """All that a writer knows before the first row."""
+
+    layouts: Mapping[str, Layout]
+    attributes: Mapping[str, Any]
+    frame: Frame | None = None
+    """For a table: how the results become its columns."""
+
+
 class Sink:
     """Where results go. This base class keeps nothing."""
 
@@ -122,9 +132,6 @@ class Sink:
             dense = np.zeros((rows[end - 1] + 1 - first, values.shape[1]), values.dtype)
             dense[rows[begin:end] - first] = values[begin:end]
             self.write(name, first, dense)
-
-    def close(self) -> None:
-        """Complete what was written."""
 
 
 def write_at(fd: int, offset: int, data: Any) -> None:

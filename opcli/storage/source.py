@@ -338,6 +338,24 @@ class ArraySource(Source):
         return np.asarray(self.array).take(rows, 0)
 
 
+class Values(NamedTuple):
+    """A member of any type, text too, to be copied."""
+
+    rows: int
+    batches: Callable[[], Iterator[Any]]
+    """Its rows in pieces: arrays of NumPy or of Arrow, or lists."""
+
+    @staticmethod
+    def of(source: Source) -> "Values":
+        def batches() -> Iterator[Array]:
+            step = max(WINDOW // max(source.row_bytes, 1), 1)
+            for start in range(0, max(source.rows, 1), step):
+                yield source.read(start, min(start + step, source.rows))
+            source.verify()
+
+        return Values(source.rows, batches)
+
+
 class Container:
     """Named tensors and attributes: a file, a group inside one, or a dict."""
 
@@ -428,6 +446,10 @@ class Container:
         if self.parent:
             return self.parent.folder
         return self.version.path.parent if self.version else None
+
+    def values(self, name: str) -> Values:
+        """A member as it is stored. A format that holds more than numbers overrides it."""
+        return Values.of(self.tensor(name))
 
     def is_ordered(self) -> bool:
         """Whether `names` gives the members in the order of their creation."""

@@ -186,7 +186,7 @@ def test_a_negative_padding_idx_is_refused_only_where_pytorch_would_differ():
 )
 def test_a_loss_that_is_no_likelihood_has_no_perplexity(operator, tensors, flags):
     sources = save("a.npz", tensors), save("b.npz", tensors)
-    assert cli("run", operator, *sources, *flags, "--json").lines[-1]["total"]["perplexity"] is None
+    assert "perplexity" not in cli("run", operator, *sources, *flags, "--json").lines[-1]["total"]
     for inputs in (sources, sources[:1], [sources[0], "--resume"]):
         printed = cli("run", operator, *inputs, *flags).out
         assert "mean" in printed and "erplexity" not in printed

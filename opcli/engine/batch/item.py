@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import json
 import os
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from opcli.devices import open_device
+from opcli.engine.batch.columns import frame_of
 from opcli.engine.batch.report import PHASES, Report, describe, refused, reported_loss
 from opcli.engine.prepare import Prepared, prepare
 from opcli.engine.request import Request
@@ -16,10 +18,11 @@ from opcli.engine.run import results
 from opcli.engine.run.loop import Outcome, Progress, run_job
 from opcli.errors import InputError
 from opcli.host.clock import Clock, phase
+from opcli.ops.job import Job
 from opcli.ops.totals import Loss
 from opcli.storage import output
 from opcli.storage.files import Files, Location
-from opcli.storage.sink import CHECKSUM, COUNTED_ROWS, Sink, word_sum
+from opcli.storage.sink import CHECKSUM, COUNTED_ROWS, Contents, Sink, word_sum
 from opcli.version import VERSION
 
 Compute = Callable[[Prepared, Sink], Outcome]
@@ -55,7 +58,15 @@ def digest(prepared: Prepared) -> str:
         places.append((container.version and container.version.state, path_in_file, name))
     files = sorted({(os.path.realpath(version.path), version.state) for version in inputs.files})
     tensors = [(name, each.shape, each.dtype.name, each.remote_versions()) for name, each in inputs.stored.items()]
-    asked = request.name, request.grad_ones, request.compat, request.device, sorted(request.ignore), *job.plan.outputs
+    asked = (
+        request.name,
+        request.grad_ones,
+        request.compat,
+        request.device,
+        sorted(request.ignore),
+        request.carry,
+        *job.plan.outputs,
+    )
     forms = [level.form.name for level in inputs.lod]
     return hashlib.sha256(repr((VERSION, files, asked, places, forms, tensors, job.attrs)).encode()).hexdigest()[:32]
 
@@ -66,7 +77,7 @@ def _stamp(prepared: Prepared) -> str:
     return digest(prepared) if is_known else os.urandom(16).hex()
 
 
-def _up_to_date(path: Path, stamp: str, loss: str) -> Loss | None:
+def _up_to_date(path: Path, stamp: str, job: Job) -> Loss | None:
     """The loss of an output that has this stamp and is whole. A power cut may leave its name without its data."""
     record = output.read_record(path)
     if record.get("opcli_stamp") != stamp:
@@ -78,27 +89,42 @@ def _up_to_date(path: Path, stamp: str, loss: str) -> Loss | None:
             source = files.file(path).tensor(name)
             for first, values in source.windows():
                 checksum += word_sum(values)
-                if name == loss:
-                    total += Loss.of(values, 0, first, source.shape[:-1])
+                total += Loss.of(job.plan.operator, {name: values}, first, job.lead)
         return total if checksum % 2**63 == record[CHECKSUM] else None
     return None
+
+
+def _contents(prepared: Prepared, path: Path, stamp: str) -> Contents:
+    bound = prepared.bound
+    layouts = results.layouts_of(bound)
+    frame = frame_of(prepared) if output.is_table(path) else None
+    if frame:
+        layouts = {name: layouts[name] for name in frame.results}
+    record = output.make_record(bound.request.name, bound.program.compat, bound.job.attrs, layouts)
+    record |= {output.CARRIED: json.dumps(list(frame.carried))} if frame else {}
+    return Contents(layouts, record | {"opcli_stamp": stamp}, frame)
 
 
 @contextlib.contextmanager
 def _writing(prepared: Prepared, path: Path | None, stamp: str) -> Iterator[Sink]:
     """The output appears only if no file has changed meanwhile, and nothing else has taken its name."""
     versions = prepared.inputs.files
-    bound = prepared.bound
     found = path and output.state(path)
-    layouts = results.layouts_of(bound)
-    record = output.make_record(bound.request.name, bound.program.compat, bound.job.attrs, layouts)
-    record["opcli_stamp"] = stamp
-    with output.writing(path, layouts, record) if path else contextlib.nullcontext(Sink({})) as sink:
-        yield sink
+
+    def check() -> None:
         for version in versions:
             version.check()
         if path and output.state(path) != found:
-            output.check_target(path, [version.path for version in versions], bound.request.force)
+            output.check_target(path, [version.path for version in versions], prepared.bound.request.force)
+
+    with (
+        output.writing(path, _contents(prepared, path, stamp), check)
+        if path
+        else contextlib.nullcontext(Sink({})) as sink
+    ):
+        yield sink
+    if not path:
+        check()
 
 
 def compute_here(item: Item, progress: Progress | None, prepared: Prepared, sink: Sink) -> Outcome:
@@ -120,7 +146,7 @@ def run_item(request: Request, item: Item, files: Files, compute: Compute | None
         with phase("write"):
             if path:
                 output.check_target(path, [version.path for version in prepared.inputs.files], request.force)
-            if path and item.resume and (total := _up_to_date(path, stamp, request.operator.loss)):
+            if path and item.resume and (total := _up_to_date(path, stamp, prepared.bound.job)):
                 report.status = "up to date"
                 report.loss = reported_loss(prepared, total)
                 return report

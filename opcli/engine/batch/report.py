@@ -97,7 +97,9 @@ def describe(prepared: Prepared, outcome: Outcome, report: Report) -> None:
             origin = "labels" if name in program.derived else "tensors"
         if value is not None:
             report.attributes[name] = {"value": value, "from": origin}
-    report.ignored = inputs.unused_tensors + inputs.unused_attributes
+    report.ignored = [
+        name for name in (*inputs.unused_tensors, *inputs.unused_attributes) if name not in bound.request.carry
+    ]
     report.bytes = traffic(bound) | ({"fetched": outcome.fetched} if outcome.fetched else {})
     report.device = outcome.device
     report.threads = outcome.threads

@@ -12,6 +12,7 @@ from opcli.engine.request import Request
 from opcli.errors import InputError
 from opcli.storage import atomic, output
 from opcli.storage.files import Files, Location, stem
+from opcli.storage.formats import WRITERS
 from opcli.storage.urls import refuse_url
 
 
@@ -31,7 +32,8 @@ class Schedule:
 def default_name(request: Request, location: Location) -> str:
     """`in.h5:/step_1` gives `in.step_1.sample-logits.h5`."""
     job = f"{request.name}-grad" if request.grad else request.name
-    suffix = "npz" if location.path.suffix.lower() == ".npz" else "h5"
+    usual = "parquet" if request.carry else "npz" if location.path.suffix.lower() == ".npz" else "h5"
+    suffix = request.output_format or usual
     return ".".join([stem(location.path), *filter(None, location.inside.split("/")), job, suffix])
 
 
@@ -85,6 +87,15 @@ def _output_folder(target: str, several: bool) -> Path | None:
     return path
 
 
+def _check_format(request: Request, name: Path | None) -> None:
+    """`name` is the output's, if it is given."""
+    suffix = name.suffix.lower() if name else f".{request.output_format or 'parquet'}"
+    if name and request.output_format and WRITERS[suffix] != WRITERS[f".{request.output_format}"]:
+        raise InputError(f"--output {name} and --output-format {request.output_format} name different formats")
+    if request.carry and suffix != output.TABLE:
+        raise InputError(f"--carry copies a column into a table, so the output must be {output.TABLE}")
+
+
 def make_schedule(
     request: Request, inputs: Sequence[str], target: str | None, files: Files, *, write: bool, resume: bool
 ) -> Schedule:
@@ -101,8 +112,10 @@ def make_schedule(
     if not inputs or (target and not folder):
         if target:
             output.check_name(Path(target))
+            _check_format(request, Path(target))
         schedule.items = [Item(next(iter(locations), None), Path(target) if target else None, resume)]
         return schedule
+    _check_format(request, None)
     for location in locations:
         path = (folder or beside(location.path)) / default_name(request, location)
         schedule.items.append(Item(location, path if write else None, resume))

@@ -14,7 +14,7 @@ from opcli.engine.plan.compiler import Options, declarations
 from opcli.engine.request import Request
 from opcli.errors import InputError, Option
 from opcli.host import INT64, Array, widened
-from opcli.ops.losses import SHIFT, missing_shift
+from opcli.ops.losses import LOSS_MASK, SHIFT, missing_shift
 from opcli.ops.plan import Spec
 from opcli.ops.tensors import Kind, Role, Tensor
 from opcli.storage.convert import convert
@@ -42,6 +42,8 @@ class Inputs:
     unused_attributes: list[str]
     files: set[Version]
     """Every file that the run reads."""
+    containers: list[Container]
+    """The input, the `--with` files, and those that tensors are bound from."""
     probes: list[Probe]
     is_repeatable: bool
     """A later call can be bound in the same way, if its probes find the same."""
@@ -92,6 +94,8 @@ def _checked(source: Source, tensor: Tensor, uint16: str | None) -> Source:
 def _require_shift(binding: Binding, rows: Rows) -> None:
     """Rows of text need `shift` said either way. For a padded batch, the operator asks itself."""
     operator = binding.request.operator
+    if not (operator.label or LOSS_MASK.name in binding.members):
+        return
     if rows.is_packed:
         raise missing_shift("the labels of packed rows")
     if rows.lod and rows.sources[operator.inputs[0].name].storage == "column" and not rows.members:
@@ -161,7 +165,8 @@ def bind(request: Request, main: Container | None, files: Files) -> Inputs:
         unused_tensors=unused_tensors,
         unused_attributes=unused_attributes,
         files=versions,
+        containers=list(dict.fromkeys(holders)),
         probes=binding.probes,
-        is_repeatable=binding.is_repeatable and not shards and not request.model,
+        is_repeatable=binding.is_repeatable and not shards and not (request.model or request.target_model),
         is_for_one_shape=binding.is_for_one_shape,
     )

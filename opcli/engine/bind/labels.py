@@ -84,7 +84,7 @@ class Labels:
         self._binding = binding
         self._members = binding.members
         self._operator = operator = binding.request.operator
-        self._ignored = settings[IGNORE_INDEX.name].value
+        self._ignored = settings.get(IGNORE_INDEX.name, Setting(IGNORE_INDEX.default, "")).value
         self._kind = kind
         self._are_hard = bool(operator.label) and not (operator.soft_labels and settings[operator.soft_labels].value)
         self.shift = settings[SHIFT.name]
@@ -161,6 +161,8 @@ class Labels:
             self.shift = Setting(False, folder)
         elif self._kind == "causal" and self._relation() is Relation.SAME:
             self.shift = Setting(True, folder)
+        elif self._kind == "causal" and not self._operator.label and LOSS_MASK.name in self._members:
+            self.shift = Setting(True, folder)  # the mask is all that there is of the labels
 
     def _move_to_the_labels(self) -> None:
         """A loss_mask shifts with the labels, also if it is bound as Mask."""

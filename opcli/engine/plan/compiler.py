@@ -1,7 +1,7 @@
 """`compile_program`, a pure function from an operator, its inputs' specs and the options to a program."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -114,11 +114,12 @@ def _nodes(operator: Operator, specs: Specs, inferred: Mapping[bool, Inferred], 
     return [node._replace(reads=tuple(name for name in node.reads if name in specs)) for node in first.before] + nodes
 
 
-def _wanted(operator: Operator, offered: list[Tensor], options: Options) -> list[str]:
+def _wanted(operator: Operator, offered: list[Tensor], options: Options, added: Collection[str]) -> list[str]:
     names = [tensor.name for tensor in offered]
     for name in (name for name in options.outputs or () if name not in names):
         raise InputError(f"this job of {operator.name} has no {name}. Its results are {', '.join(names)}")
-    return list(options.outputs or (tensor.name for tensor in offered if not tensor.on_request))
+    chosen = options.outputs or [tensor.name for tensor in offered if not tensor.on_request]
+    return [name for name in names if name in chosen or name in added]
 
 
 def _screens(operator: Operator, inputs: Mapping[str, Slot], shapes: Shapes, own: Inferred) -> tuple[Any, ...]:
@@ -168,7 +169,7 @@ def compile_program(
     if options.grad and (names_forward or any(name not in inputs for name in own.needs)):
         inferred[False] = operator.infer(forward := replace(specs, grad=False))
         offered = _offered(operator, forward, inferred[False]) + offered if names_forward else offered
-    wanted = _wanted(operator, offered, options)
+    wanted = _wanted(operator, offered, options, own.added)
     nodes = _nodes(operator, specs, inferred, wanted)
 
     shapes = shapes._replace(sizes=agreed(specs.sizes, own.sizes))

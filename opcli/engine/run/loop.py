@@ -68,6 +68,9 @@ class Loop:
         self._folder = folder
         self._progress = progress
         self._reading = self._writing = Task(lambda: None)
+        operator = bound.program.operator
+        names = operator.loss, *(mean.result for mean in operator.means)
+        self._totalled = [name for name in names if name in bound.program.outputs and bound.request.has_loss]
 
     def run(self, sink: Sink, part: Part | None = None) -> Outcome:
         """Write the results that go by rows or by sequences, but for the sequences that `part` shares."""
@@ -129,7 +132,7 @@ class Loop:
             span = block.span(slot.tensor.role)
             if len(sinks) == 1 and (place := sinks[0].view(name, span.start, span.stop)) is not None:
                 block[name] = place
-            elif sinks or self._shared or name == self._bound.program.operator.loss:
+            elif sinks or self._shared or name in self._totalled:
                 block[name] = allocate(HOST, slot, len(span))
                 unplaced.append(name)
         return unplaced
@@ -183,9 +186,10 @@ class Loop:
         outcome = self._outcome
         with self._refusing(sweep, block):
             wait()
-        if self._bound.request.has_loss and isinstance(loss := block.get(program.operator.loss), np.ndarray):
+        if totalled := {name: block[name] for name in self._totalled if isinstance(block.get(name), np.ndarray)}:
             labels = on_host(job, block.holding({name: block[name] for name in program.indices if name in block}))
-            outcome.loss += Loss.of(loss, int(np.count_nonzero(counted(labels))), block.rows.start, job.lead)
+            outcome.loss += Loss(rows=int(np.count_nonzero(counted(labels))))
+            outcome.loss += Loss.of(program.operator, totalled, block.rows.start, job.lead)
         by_sequence = [name for name in unplaced if sweep.writes[name].tensor.role is SEQUENCE]
         shared = [number for number in self._shared if number in block.sequences]
         for number in shared:

@@ -27,6 +27,7 @@ BY_CLASS = (
     Tensor("ClassPathTable", "C L", "each class's nodes", Kind.INDEX, Role.WHOLE, optional=True, bounds=NODES),
     Tensor("ClassPathCode", "C L", "each class's bits", Kind.INDEX, Role.WHOLE, optional=True),
 )
+NUM_CLASSES = Attribute("num_classes", int, None, "The number of classes of the default tree.")
 PRE_OUT = Tensor("PreOut", "N L", "softplus(z) at each step", numerics=Numerics(cancels=False))
 
 
@@ -46,9 +47,8 @@ def select(names: frozenset[str], attrs: Mapping[str, Any], given: frozenset[str
     }  # it only says which rows count
 
 
-def infer(specs: Specs) -> Inferred:
-    if tree(specs.inputs):
-        return Inferred(scratch=17 * specs["L"])
+def default_tree(specs: Specs) -> dict[str, Size]:
+    """Its classes C, and its longest path L."""
     most = specs["R"] + 1
     classes = specs.attribute("num_classes", most, f" if all {specs['R']} rows of W are nodes of the default tree")
     if not 2 <= classes <= most:
@@ -58,7 +58,14 @@ def infer(specs: Specs) -> Inferred:
             Option("num_classes"),
         )
     depth = Size((classes - 1).bit_length(), f"the longest path among {classes} classes")
-    return Inferred({"C": Size(classes, "num_classes"), "L": depth}, scratch=17 * depth.value)
+    return {"C": Size(classes, "num_classes"), "L": depth}
+
+
+def infer(specs: Specs) -> Inferred:
+    if tree(specs.inputs):
+        return Inferred(scratch=17 * specs["L"])
+    sizes = default_tree(specs)
+    return Inferred(sizes, scratch=17 * sizes["L"].value)
 
 
 def _nodes(job: Job, block: Block, labels: Array) -> Array:
@@ -72,13 +79,17 @@ def table_rows(job: Job, block: Block) -> Array:
     return block["PathTable"][live] if "PathTable" in block else _nodes(job, block, distinct(block["Label"][live]))
 
 
+def refuse_bad_steps(job: Job, block: Block, pair: tuple[Tensor, ...]) -> None:
+    table, code = (tensor.name for tensor in pair)
+    nodes = np.where(counted(block), block[table], -1) if pair is BY_ROW else block[table]
+    stray = np.logical_or.accumulate(nodes < 0, 1) & (nodes >= 0)
+    refuse_first(job, block, table, stray, ", after a negative node has ended the path")
+    refuse_first(job, block, code, (nodes >= 0) & (block[code] != 0) & (block[code] != 1), ", but a bit is 0 or 1")
+
+
 def explain(job: Job, block: Block, row: int) -> None:
     if pair := tree(block):
-        table, code = (tensor.name for tensor in pair)
-        nodes = np.where(counted(block), block[table], -1) if pair is BY_ROW else block[table]
-        stray = np.logical_or.accumulate(nodes < 0, 1) & (nodes >= 0)
-        refuse_first(job, block, table, stray, ", after a negative node has ended the path")
-        refuse_first(job, block, code, (nodes >= 0) & (block[code] != 0) & (block[code] != 1), ", but a bit is 0 or 1")
+        refuse_bad_steps(job, block, pair)
     nodes = block["PathTable"][row] if pair is BY_ROW else _nodes(job, block, block["Label"][row])[0]
     nodes = nodes[nodes >= 0]
     slots = np.searchsorted(job.table_rows["W"], nodes) if "W" in job.table_rows else nodes
@@ -119,11 +130,7 @@ Default tree: with c = Label + num_classes, step j has the node
         ),
         outputs=(Tensor("Out", "N 1", "the loss", numerics=Numerics(cancels=False)), PRE_OUT),
         stored=(replace(PRE_OUT, optional=True, help="checked against the fresh softplus(z)"),),
-        attributes=(
-            Attribute("num_classes", int, None, "The number of classes of the default tree."),
-            SPARSE,
-            *PREFETCH,
-        ),
+        attributes=(NUM_CLASSES, SPARSE, *PREFETCH),
         select=select,
         infer=infer,
         explain=explain,

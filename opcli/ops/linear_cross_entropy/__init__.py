@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from opcli.errors import InputError
+from opcli.ops import metrics
 from opcli.ops.declare import HeadNames, Operator
 from opcli.ops.losses import CLASS_BIAS, CLASS_ROWS, FEATURES, LABEL, LOGIT_SCALE, SMOOTHING, SOFTCAP, as_loss
 from opcli.ops.plan import Inferred, Specs
@@ -15,12 +16,13 @@ def infer(specs: Specs) -> Inferred:
     if specs["K"] == 0 and specs.has_rows:
         raise InputError("W has no rows, so there is no loss")
     copies = 2 if specs.grad else 1  # of the rows that count, and of their gradient
-    return Inferred(
-        scratch=64 + copies * specs["D"] * specs.dtype.itemsize,
+    inferred = Inferred(
+        scratch=96 + copies * specs["D"] * specs.dtype.itemsize,
         most_rows=MOST_ROWS,
         gives=("Loss",),
         is_likelihood=not specs.attrs["label_smoothing"],
     )
+    return metrics.with_metrics(inferred, specs)
 
 
 OPERATOR = as_loss(
@@ -32,8 +34,9 @@ z    = logit_scale·(X·Wᵀ + Bias), and with a softcap c, c·tanh(z/c)
 Loss = softmax-cross-entropy(z, Label)
 W streams, so it may exceed memory.""",
         inputs=(FEATURES, replace(CLASS_ROWS, role=Role.TILED), CLASS_BIAS, LABEL),
-        outputs=(Tensor("Loss", "N 1", "the loss"),),
-        attributes=(LOGIT_SCALE, SOFTCAP, SMOOTHING),
+        outputs=(Tensor("Loss", "N 1", "the loss"), *metrics.OUTPUTS),
+        means=metrics.MEANS,
+        attributes=(LOGIT_SCALE, SOFTCAP, SMOOTHING, metrics.METRICS),
         heads=(HeadNames(),),
         infer=infer,
     )

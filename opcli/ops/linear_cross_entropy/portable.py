@@ -1,26 +1,34 @@
-"""linear-cross-entropy on both devices.
-
-The rows that count are gathered first. A sweep over W then folds each panel of logits into a running summary of each
-row (see `kernels/softmax.py`). The gradient needs the finished summary, so a second sweep computes the panels again,
-unless one panel can hold all the classes.
-"""
+"""linear-cross-entropy on both devices. The summary of a row is that of `kernels/softmax.py`."""
 
 import math
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from opcli.kernels import LANES, Fault, panels
-from opcli.kernels.launch import Launcher
+from opcli.kernels import LANES, Fault
 from opcli.kernels.panels import Head, finish_logits, through_head
-from opcli.kernels.primitives import Matrix, exp_nonpositive, load, rank, store, team, team_barrier
+from opcli.kernels.primitives import (
+    Matrix,
+    cast,
+    exp_nonpositive,
+    load,
+    present,
+    rank,
+    store,
+    team,
+    team_barrier,
+    total,
+    type_of,
+)
+from opcli.kernels.ranking import NO_TALLY, Metrics, tallied, write_metrics
+from opcli.kernels.scalars import team_sum
 from opcli.kernels.softmax import mean_of, merge, run_softmax, scaled_softmax, summary
-from opcli.kernels.tables import gather
-from opcli.ops.job import Block, Pass, Slab
+from opcli.ops import linear
+from opcli.ops.job import Block
+from opcli.ops.linear import Tile
+from opcli.ops.metrics import BY_ROW, has_metrics
 
-TOP, REST, AT_LABEL, MEAN = COLUMNS = range(4)
-MOST_ROWS = 1024  # of a panel on the CPU; a GPU's larger panels have more in proportion
+TOP, REST, AT_LABEL, MEAN, MOMENT, BEST, BEFORE = COLUMNS = range(7)
 
 
 class Panel(NamedTuple):
@@ -33,25 +41,67 @@ class Panel(NamedTuple):
     labels: Matrix
     """The labels of the whole block."""
     state: Matrix
-    """For each of its rows, in float64: TOP, REST, AT_LABEL and the share in the MEAN of the classes so far."""
+    """For each of its rows, in float64: TOP, REST, AT_LABEL and the share in the MEAN of the classes so far.
+
+    With metrics, the further columns complete the tally of `kernels/ranking.py`.
+    """
     classes: int
     smoothing: float
 
 
+def _note_label_and_mean(i: int, panel: Panel) -> None:
+    share = mean_of(panel.z, i) * panel.z.shape[1] / panel.classes if panel.smoothing else 0.0
+    if rank() == 0:
+        panel.state[i, MEAN] = panel.state[i, MEAN] + share if panel.first else share
+        column = panel.labels[panel.rows[i], 0] - panel.first
+        if 0 <= column < panel.z.shape[1]:
+            panel.state[i, AT_LABEL] = panel.z[i, column]
+
+
 def fold(i: int, panel: Panel) -> None:
     finish_logits(i, panel.z, panel.head)
+    _note_label_and_mean(i, panel)
     top, rest = summary(panel.z, i)
-    spread = mean_of(panel.z, i) * panel.z.shape[1] / panel.classes if panel.smoothing else 0.0
     state = panel.state
     if rank() == 0:
         if panel.first:
             state[i, TOP], state[i, REST] = merge(state[i, TOP], state[i, REST], np.float64(top), np.float64(rest), 1.0)
         else:
             state[i, TOP], state[i, REST] = top, rest
-        state[i, MEAN] = state[i, MEAN] + spread if panel.first else spread
-        column = panel.labels[panel.rows[i], 0] - panel.first
-        if 0 <= column < panel.z.shape[1]:
-            state[i, AT_LABEL] = panel.z[i, column]
+
+
+def _tally(state: Matrix, i: int) -> Any:
+    return state[i, TOP], state[i, REST], state[i, MOMENT], int(state[i, BEST]), int(state[i, BEFORE])
+
+
+def fold_with_metrics(i: int, panel: Panel, guesses: Matrix) -> None:
+    """Until the sweep has reached the label, its logit is the one in `guesses`."""
+    finish_logits(i, panel.z, panel.head)
+    _note_label_and_mean(i, panel)
+    team_barrier()  # so that the team sees the label's logit
+    state = panel.state
+    label = panel.labels[panel.rows[i], 0] + 0
+    own = state[i, AT_LABEL] if label < panel.first + panel.z.shape[1] else guesses[i, 0] + 0.0
+    tally = tallied(panel.z, i, panel.first, label, own, _tally(state, i) if panel.first else NO_TALLY)
+    if rank() == 0:  # the team has read the state, as it has since exchanged sums
+        state[i, TOP], state[i, REST], state[i, MOMENT], state[i, BEST], state[i, BEFORE] = tally
+
+
+def guess_at_label(i: int, x: Matrix, w: Matrix, first: int, labels: Any, bias: Matrix, guesses: Matrix) -> None:
+    """The label's product, if `w` has its row. `labels` is the block's labels, and its row for each row of `x`.
+
+    It is lowered by what a matrix product may round otherwise, so that an equal row of W still counts as a tie.
+    """
+    row = labels[0][labels[1][i], 0] - first
+    if 0 <= row < len(w):
+        sums = sizes = cast(0, x)
+        for c in range(rank() * LANES, x.shape[1], team() * LANES):
+            terms = load(x, i, c) * cast(load(w, row, c), x)
+            sums += terms
+            sizes += abs(terms)
+        value = team_sum(total(sums)) - team_sum(total(sizes)) * (2.0**-23 if x.itemsize == 4 else 2.0**-52)
+        if rank() == 0:
+            guesses[i, 0] = type_of(x)(value) + type_of(x)(bias[0, row]) if present(bias) else value
 
 
 def slopes(i: int, panel: Panel, is_whole: bool, dy: Matrix) -> None:
@@ -91,56 +141,36 @@ def write_loss(i: int, places: Matrix, state: Matrix, smoothing: float, loss: Ma
     loss[i, 0] = value
 
 
-class Sweeps(Pass[Launcher]):
-    def gather_rows(self, block: Block) -> Any:
+def write_row_metrics(i: int, places: Matrix, state: Matrix, labels: Matrix, metrics: Metrics) -> None:
+    k = places[i]
+    write_metrics(i, _tally(state, k) if k >= 0 else NO_TALLY, labels[i, 0] + 0 if k >= 0 else -1, metrics)
+
+
+class Sweeps(linear.Sweeps):
+    def start(self, block: Block) -> Any:
         """Gather the rows that count. Returns each row's place among them, or −1."""
-        launcher = self.launcher
         labels = np.asarray(block.targets.labels)[:, 0]
         rows = np.flatnonzero(labels != block.targets.ignored)
-        places = np.full(len(labels), -1)
         if len(rows) and (labels[rows].min() < 0 or labels[rows].max() >= self.plan["K"]):
             raise Fault(0)
-        places[rows] = np.arange(len(rows))
-        self.rows = launcher.put(rows)
-        self.x = gather(launcher, block["X"], self.plan.dtype, self.rows)
-        self.state = launcher.empty((len(rows), len(COLUMNS)), np.float64)
-        return launcher.put(places)
+        self.state = self.launcher.empty((len(rows), len(COLUMNS)), np.float64)
+        return self.gather_rows(block, rows)
 
-    def sweep(self, block: Block, columns: int, summing: bool = False) -> Iterator[tuple[slice, Slab, Panel]]:
-        """Each panel, with its rows and its part of W."""
-        launcher = self.launcher
-        dtype = self.plan.dtype
-        attrs = self.plan.attrs
-        labels = block.targets.labels
-        for slab in block["W"].slabs(summing) if len(self.x) else ():
-            for part in panels.spans(len(slab.values), columns):
-                first = slab.first + part.start
-                w = slab.values[part]
-                w = w if w.dtype == dtype else gather(launcher, w, dtype)
-                bias = block["Bias"][first : first + len(w)].reshape(1, -1) if "Bias" in block else None
-                head = Head(bias, attrs["logit_scale"], attrs["softcap"])
-                for rows in panels.spans(len(self.x), panels.panel_rows(launcher, len(w), dtype)):
-                    z = panels.logits(launcher, self.x[rows], w)
-                    panel = Panel(
-                        z,
-                        first,
-                        head,
-                        self.rows[rows],
-                        labels,
-                        self.state[rows],
-                        self.plan["K"],
-                        attrs["label_smoothing"],
-                    )
-                    yield rows, Slab(first, w, None if slab.sums is None else slab.sums[part]), panel
-
-    def columns(self) -> int:
-        """Of a panel. Neither it nor its part of W is much larger than the device likes."""
-        entries = self.launcher.panel_bytes // self.plan.dtype.itemsize
-        rows = min(len(self.x), MOST_ROWS * math.isqrt(entries >> 21 or 1))
-        return max(entries // max(rows, self.plan["D"] // 2, 1), 64)
+    def panel(self, block: Block, tile: Tile) -> Panel:
+        return Panel(
+            z=tile.products[0],
+            first=tile.slab.first,
+            head=tile.heads[0],
+            rows=self.rows[tile.rows],
+            labels=block.targets.labels,
+            state=self.state[tile.rows],
+            classes=self.plan["K"],
+            smoothing=self.plan.attrs["label_smoothing"],
+        )
 
     def summarise(self, block: Block) -> None:
-        for _, _, panel in self.sweep(block, self.columns()):
+        for tile in self.sweep(block, self.columns()):
+            panel = self.panel(block, tile)
             run_softmax(self.launcher, fold, (panel.z,), panel, also=(panel.head.bias,))
 
     def write_loss(self, block: Block, places: Any) -> None:
@@ -150,48 +180,44 @@ class Sweeps(Pass[Launcher]):
 
 class Forward(Sweeps):
     def __call__(self, block: Block) -> None:
-        places = self.gather_rows(block)
-        self.summarise(block)
+        places = self.start(block)
+        if self.plan.kept[has_metrics]:
+            self._summarise_with_metrics(block)
+            args = places, self.state, block.targets.labels, Metrics(*map(block.get, BY_ROW))
+            self.launcher.run(write_row_metrics, len(places), 128, *args)
+        else:
+            self.summarise(block)
         self.write_loss(block, places)
 
-
-class Gradient(Sweeps):
-    def prepare(self) -> None:
-        self.dbias = (
-            self.launcher.zeros((self.plan["K"], 1), self.plan.dtype) if "Bias@GRAD" in self.plan.outputs else None
-        )
-
-    def _holds_all_classes(self, block: Block) -> bool:
-        """Whether one panel can, with rows enough, and without a large copy of W in a wider type."""
-        plan = self.plan
+    def _guesses(self, block: Block) -> Any:
+        """Each label's logit, from a product of its own: a rank needs it from the first panel on."""
         launcher = self.launcher
-        copied = 0 if plan.inputs["W"].dtype == plan.dtype else plan["K"] * plan["D"] * plan.dtype.itemsize
-        enough = panels.panel_rows(launcher, plan["K"], plan.dtype) >= min(len(self.x), panels.LEAST_ROWS)
-        return block["W"].is_whole and enough and copied <= 8 * launcher.panel_bytes
+        x = self.xs[0]
+        guesses = launcher.empty((len(x), 1), self.plan.dtype)
+        for first, w, _ in block["W"].slabs():
+            head = self.head(block, self.plan.operator.heads[0], first, len(w))
+            args = x, w, first, (block.targets.labels, self.rows), head.bias, guesses
+            launcher.run_rows(guess_at_label, len(x), (x, w), *args)
+        launcher.run_rows(finish_logits, len(x), (guesses,), guesses, head._replace(bias=None))
+        return guesses
+
+    def _summarise_with_metrics(self, block: Block) -> None:
+        guesses: Any = self._guesses(block) if len(self.rows) else None
+        for tile in self.sweep(block, self.columns()):
+            panel = self.panel(block, tile)
+            run_softmax(
+                self.launcher, fold_with_metrics, (panel.z,), panel, guesses[tile.rows], also=(panel.head.bias,)
+            )
+
+
+class Gradient(Sweeps, linear.Gradient):
+    def slopes(self, block: Block, tile: Tile, is_whole: bool) -> None:
+        panel = self.panel(block, tile)
+        args = panel, is_whole, block["Loss@GRAD"]
+        run_softmax(self.launcher, slopes, (panel.z, panel.z), *args, also=(panel.head.bias,))
 
     def __call__(self, block: Block) -> None:
-        launcher = self.launcher
-        dtype = self.plan.dtype
-        places = self.gather_rows(block)
-        if not (is_whole := self._holds_all_classes(block)):
-            self.summarise(block)
-        dx = launcher.zeros(self.x.shape, dtype) if "X@GRAD" in block else None
-        ones = None if self.dbias is None else panels.ones(launcher, len(self.x), dtype)
-        columns = self.plan["K"] if is_whole else self.columns()
-        for rows, (first, w, dw), panel in self.sweep(block, columns, "W@GRAD" in self.plan.outputs):
-            run_softmax(
-                launcher, slopes, (panel.z, panel.z), panel, is_whole, block["Loss@GRAD"], also=(panel.head.bias,)
-            )
-            if dx is not None:
-                launcher.matmul(panel.z, w, dx[rows], add=True)
-            if dw is not None:
-                launcher.matmul(panel.z, self.x[rows], dw, flip_a=True, add=True)
-            if self.dbias is not None and ones is not None:
-                launcher.matmul(panel.z, ones[rows], self.dbias[first : first + len(w)], flip_a=True, add=True)
-        if dx is not None:
-            gather(launcher, dx, dtype, places, out=block["X@GRAD"])
+        places = self.start(block)
+        self.differentiate(block, places)
         if "Loss" in block:
             self.write_loss(block, places)
-
-    def finish(self) -> dict[str, Any]:
-        return {"Bias@GRAD": self.dbias}

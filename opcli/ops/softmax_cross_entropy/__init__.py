@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from opcli.errors import InputError
+from opcli.ops import metrics
 from opcli.ops.declare import Operator
 from opcli.ops.losses import LABEL, SMOOTHING, SOFT_LABEL, as_loss, refuse_negative_labels, select_soft_label
 from opcli.ops.plan import Inferred, Specs
@@ -15,7 +16,8 @@ def infer(specs: Specs) -> Inferred:
     if specs["K"] == 0 and specs.has_rows:
         raise InputError("Logits has no columns, so there is no loss")
     is_one_label = not specs.attrs["soft_label"] and specs["NT"] == 1
-    return Inferred(is_likelihood=is_one_label and not specs.attrs["label_smoothing"])
+    inferred = Inferred(is_likelihood=is_one_label and not specs.attrs["label_smoothing"])
+    return metrics.with_metrics(inferred, specs, is_one_label)
 
 
 OPERATOR = as_loss(
@@ -31,8 +33,9 @@ With label_smoothing ε, a class weighs (1 − ε)·its weight + ε/K.""",
             Tensor("Logits", "N K", "a score for every class; else SampledLogits", grad=True),
             replace(LABEL, shape="N NT", help="the true classes; or SampledLabels"),
         ),
-        outputs=(Tensor("Loss", "N 1", "the loss"),),
-        attributes=(SOFT_LABEL, SMOOTHING),
+        outputs=(Tensor("Loss", "N 1", "the loss"), *metrics.OUTPUTS),
+        means=metrics.MEANS,
+        attributes=(SOFT_LABEL, SMOOTHING, metrics.METRICS),
         stand_ins={"Logits": "SampledLogits", "Label": "SampledLabels"},
         select=select_soft_label,
         infer=infer,

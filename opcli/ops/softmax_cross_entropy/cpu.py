@@ -37,6 +37,7 @@ from opcli.kernels.softmax import PART, softmax_loss
 from opcli.kernels.targets import Targets
 from opcli.kernels.tiles import add_up_rows
 from opcli.ops.job import Block
+from opcli.ops.metrics import has_metrics
 from opcli.ops.plan import Plan
 from opcli.ops.softmax_cross_entropy import portable
 from opcli.ops.softmax_cross_entropy.portable import Gradient
@@ -130,6 +131,8 @@ def loss_from_label(start: int, stop: int, x: Matrix, targets: Targets, loss: Ma
 def _tile(plan: Plan) -> Tile | None:
     """None if the job has to go the general way."""
     if plan.attrs["soft_label"] or plan.attrs["label_smoothing"] or plan["NT"] != 1 or plan["K"] >= 2**31:
+        return None
+    if has_metrics(plan):
         return None
     return Tile(scratch(1, TILE, plan.dtype), scratch(TILE, plan["K"] if plan["K"] <= NARROW else 0, plan.dtype))
 

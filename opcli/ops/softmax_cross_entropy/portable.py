@@ -22,10 +22,12 @@ from opcli.kernels.primitives import (
     total,
     where,
 )
+from opcli.kernels.ranking import NO_TALLY, Metrics, tallied, write_metrics
 from opcli.kernels.scalars import team_sum
 from opcli.kernels.softmax import clear, mean_of, run_softmax, softmax_gradient, softmax_loss, summary
 from opcli.kernels.targets import BAD, Targets, counted_labels, counts
 from opcli.ops.job import Block, Pass
+from opcli.ops.metrics import BY_ROW, has_metrics
 
 
 class Soft(NamedTuple):
@@ -114,17 +116,29 @@ def smoothed_gradient(
     return bad
 
 
+def loss_and_metrics(i: int, x: Matrix, targets: Targets, loss: Matrix, metrics: Metrics) -> bool:
+    count = counted_labels(targets, i, x.shape[1])
+    label = targets.labels[i, 0] + 0 if count > 0 else -1
+    tally = tallied(x, i, 0, label, x[i, label], NO_TALLY) if count > 0 else NO_TALLY
+    if rank() == 0:
+        loss[i, 0] = tally[0] - x[i, label] + math.log1p(tally[1]) if count > 0 else 0.0
+        write_metrics(i, tally, label, metrics)
+    return count == BAD
+
+
 class Forward(Pass[Launcher]):
     def __call__(self, block: Block) -> None:
         x = block["Logits"]
         loss = block["Loss"]
         smoothing = self.plan.attrs["label_smoothing"]
+        if self.plan.kept[has_metrics]:
+            run_softmax(self.launcher, loss_and_metrics, (x,), x, block.targets, loss, Metrics(*map(block.get, BY_ROW)))
         if self.plan.attrs["soft_label"]:
             soft = Soft(block["Label"], smoothing)
             run_softmax(self.launcher, soft_loss, (x, soft.weights), x, soft, block.targets, loss)
         elif smoothing:
             run_softmax(self.launcher, smoothed_loss, (x,), x, block.targets, smoothing, loss)
-        else:
+        elif not self.plan.kept[has_metrics]:
             run_softmax(self.launcher, softmax_loss, (x,), x, block.targets, loss, peeled=True)
 
 

@@ -6,7 +6,7 @@ from opcli.host import Array
 from opcli.ops.case import Attrs, Tensors
 
 
-def _log_softmax(logits: Array) -> Array:
+def log_softmax(logits: Array) -> Array:
     """The largest term is left out of the sum, so that a confident row keeps its digits."""
     if logits.size == 0:
         return logits
@@ -30,11 +30,11 @@ def _weights(t: Tensors, attrs: Attrs) -> Array:
 
 def forward(t: Tensors, attrs: Attrs, compat: bool) -> Tensors:
     weights = _weights(t, attrs)
-    return {"Loss": -np.where(weights == 0, 0, weights * _log_softmax(t["Logits"])).sum(1, keepdims=True)}
+    return {"Loss": -np.where(weights == 0, 0, weights * log_softmax(t["Logits"])).sum(1, keepdims=True)}
 
 
 def gradient(t: Tensors, attrs: Attrs, compat: bool) -> Tensors:
-    log_p = _log_softmax(t["Logits"])
+    log_p = log_softmax(t["Logits"])
     weights = _weights(t, attrs)
     mass = weights.sum(1, keepdims=True) if attrs.get("soft_label") and not compat else 1
     slopes = np.where(weights == mass, np.expm1(log_p) * mass, np.exp(log_p) * mass - weights)

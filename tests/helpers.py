@@ -158,6 +158,33 @@ def token_losses(logits, labels):
     return -np.take_along_axis(log_softmax(logits), np.asarray(labels)[..., None], -1)[..., 0]
 
 
+def assert_metrics(results, logits, labels, rtol):
+    """Against a stable sort of the logits, which must be exact in the job's own type."""
+    counts = labels != -100
+    order = np.argsort(-logits, -1, kind="stable")
+    logs = log_softmax(logits)
+    with np.errstate(invalid="ignore"):
+        entropy = -np.where(logs > -np.inf, np.exp(logs) * logs, 0).sum(-1)
+    floats = {"Entropy": entropy, "LogSumExp": np.logaddexp.reduce(logits.astype("f8"), -1)}
+    for name, values in (floats | {"Loss": token_losses(logits, labels * counts)}).items():
+        np.testing.assert_allclose(
+            np.asarray(results[name])[..., 0], np.where(counts, values, 0), rtol, rtol, err_msg=name
+        )
+    ranks = np.where(counts, (order == labels[..., None]).argmax(-1), -1)
+    np.testing.assert_array_equal(np.asarray(results["Prediction"])[..., 0], np.where(counts, order[..., 0], -1))
+    np.testing.assert_array_equal(np.asarray(results["Rank"])[..., 0], ranks)
+    np.testing.assert_array_equal(np.asarray(results["SequenceCorrect"])[:, 0], (ranks == 0).sum(1))
+
+
+def scored_head(rng, classes, dtype="f4"):
+    """A head of small whole numbers, whose logits are exact, often tied and partly masked; and those logits."""
+    x, w = rng.integers(-2, 3, (2, 5, 6)).astype(dtype), rng.integers(-2, 3, (classes, 6)).astype(dtype)
+    bias = np.where(np.arange(classes) < classes * rng.choice([0, 0.6]) - 1, -np.inf, 0).astype(dtype)
+    logits = x @ w.T + bias
+    labels = np.where(rng.random((2, 5)) < 0.5, logits.argmax(-1), rng.integers(classes * 3 // 5, classes, (2, 5)))
+    return {"X": x, "W": w, "Bias": bias, "Label": np.where(rng.random((2, 5)) < 0.2, -100, labels)}, logits
+
+
 def operators_on(module):
     return [operator for operator in ops.operators() if operator.passes(module)]
 

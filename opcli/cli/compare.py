@@ -76,7 +76,8 @@ def command(actual: str, expected: str, rtol: float | None, atol: float | None, 
     """Hold every tensor of EXPECTED against ACTUAL.
 
     Each is a file, FILE:/group, FILE:tensor, a folder or FOLDER:/group. FILE:/step_* and 'FOLDER/step_*' choose
-    by a pattern. Floats pass when |a - e| <= rtol*|e| + atol. Against an exported case, each entry has its own tolerance.
+    by a pattern. Floats pass when |a - e| <= rtol*|e| + atol. Against an exported case, each entry has its own
+    tolerance.
     """
     from opcli.checks.folders import compare
     from opcli.checks.tolerance import Tolerance

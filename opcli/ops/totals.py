@@ -14,6 +14,7 @@ from opcli.ops.declare import Operator
 PERCENTILES = {"median": 0.5, "p99": 0.99, "p999": 0.999}
 DROPPED_BITS = 45
 """A value's bin is its float64 without these bits. That leaves 7 of the mantissa, so a bin is under 0.8% wide."""
+INFINITE_BIN = int(np.float64(math.inf).view(np.int64)) >> DROPPED_BITS
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,7 @@ class Histogram:
             return dict.fromkeys((*PERCENTILES, "max"), math.nan)
         bins = np.array(sorted(self.counts), np.int64)
         middles = ((bins << DROPPED_BITS) + (1 << DROPPED_BITS - 1)).view(np.float64)
-        values = np.append(0, np.fmin(middles, self.largest))  # the middle of the bin of infinity is NaN
+        values = np.append(0, np.where(bins < INFINITE_BIN, middles, math.inf).clip(max=self.largest))
         reached = np.cumsum([rows - self.counts.total(), *(self.counts[each] for each in bins.tolist())])
         figures = {}
         for name, share in PERCENTILES.items():

@@ -100,3 +100,33 @@ def test_cases_in_paddles_form_and_over_other_files():
         assert "float64" in file.attrs["source"] and file.attrs["compat"] == "paddle"
     save(path, {"precious": [1]})
     assert "--force" in cli("cases", "hsigmoid", "-o", ".", status=2).err
+
+
+def training_run(name, parts_at=(99, 0)):
+    steps = [(step, layer) for step in range(12) for layer in range(4)]
+    return save(name, {"step_{}/layer_{}".format(*at): np.full(3, 1.0 + (at >= parts_at)) for at in steps})
+
+
+def test_the_first_difference_and_a_long_comparison(here):
+    runs = training_run("a.h5", (7, 2)), training_run("e.h5")
+    first = cli("compare", *runs, "--first", status=1).out
+    assert (
+        "step_7/layer_2 is the first to differ, after 30" in first and "step_10" not in first and "step_6" not in first
+    )
+    whole = cli("compare", *runs, status=1).out
+    assert "30 of 48" in whole and "step_11/layer_3" in whole and "step_6" not in whole and len(whole.splitlines()) < 70
+    assert "48 of 48" in cli("compare", runs[1], runs[1], "--first").out
+
+
+def test_patterns_choose_groups_tensors_and_files(here):
+    training_run("a.h5", (7, 2)), training_run("e.h5")
+    assert "28 of 28" in cli("compare", "a.h5:/step_[0-6]", "e.h5:/step_[0-6]").out
+    assert "step_8/layer_1 is the first" in cli("compare", "a.h5", "e.h5:/step_*/layer_1", "--first", status=1).out
+    assert "different patterns" in cli("compare", "a.h5:/step_1*", "e.h5:/step_2*", status=2).err
+    assert "nothing to compare" in cli("compare", "a.h5", "e.h5:/epoch_*", status=2).err
+    for side in "ae":
+        (here / side).mkdir()
+        for name in ("step_2", "step_9", "step_10", "notes"):
+            save(f"{side}/{name}.npz", {"loss": np.full(2, 1.0 + (side == "a" and name != "step_2"))})
+    said = cli("compare", "a/step_*", "e/step_*", "--first", status=1).out
+    assert "step_9" in said and "step_10" not in said and "notes" not in said

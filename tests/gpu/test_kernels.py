@@ -71,6 +71,15 @@ def test_cases(each):
             assert_close(results, first, slack=10)
 
 
+@pytest.mark.parametrize("classes", [5, 132, 4100])
+def test_metrics(rng, classes):
+    head, logits = helpers.scored_head(rng, classes)
+    for operator, tensors in (helpers.LCE, head), (helpers.SCE, {"Logits": logits, "Label": head["Label"]}):
+        for given, memory in (on_card(tensors), None), (tensors, 900):
+            results = opcli.run(operator, given, shift=False, metrics=True, device="gpu", memory=memory)
+            helpers.assert_metrics(results, logits, head["Label"], 1e-5)
+
+
 @pytest.mark.parametrize(("operator", "refusal"), list(refusal_runs("cuda")))
 def test_refusals(operator, refusal):
     for tensors in (refusal.tensors, on_card(refusal.tensors)):

@@ -85,7 +85,7 @@ def _carried(prepared: Prepared, name: str, is_by_sequence: bool) -> tuple[Place
     values = _values(prepared, name)
     places = list(_places(prepared, is_by_sequence))
     place = next((place for count, place in places if count == values.rows), None)
-    if (place is None or place.groups) and (by_row := _by_row(prepared, name)):
+    if (place is None or place.groups) and (by_row := _by_row(prepared, name)) and by_row.rows != values.rows:
         return BY_ROW, by_row
     if place is None:
         counts = " or ".join(f"{count:,}" for count in sorted({count for count, _ in places}))

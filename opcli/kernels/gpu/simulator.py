@@ -81,6 +81,7 @@ def _primitives(lanes: int) -> dict[str, Any]:
             -(x.address + (row * x.shape[1] + column) * x.itemsize) % 64 // x.itemsize
         ),
         "cast": lambda value, like: np.full(lanes, value).astype(getattr(like, "type", like)).view(_Vector),
+        "positions": lambda like: np.arange(lanes, dtype=np.int32),
         "lane": lambda vector, position: vector[position],
         "fma": lambda a, b, c: (a * b + c).astype(c.dtype),
         "team": lambda: 1,

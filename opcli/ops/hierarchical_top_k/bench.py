@@ -6,14 +6,16 @@ import numpy as np
 
 from opcli.ops.case import Attrs, Peer, Rng, Tensors, Workload, between, normal, zipf
 
+BEST = 5
 
-def untrained(rng: Rng, rows: int, width: int, classes: int, k: int) -> tuple[Tensors, Attrs]:
+
+def untrained(rng: Rng, rows: int, width: int, classes: int) -> tuple[Tensors, Attrs]:
     """Each z is standard normal."""
     w = normal(rng, classes - 1, width) * np.float32(width**-0.5)
-    return {"X": normal(rng, rows, width), "W": w}, {"num_classes": classes, "k": k}
+    return {"X": normal(rng, rows, width), "W": w}, {"num_classes": classes, "k": BEST}
 
 
-def trained(rng: Rng, rows: int, width: int, classes: int, k: int) -> tuple[Tensors, Attrs]:
+def trained(rng: Rng, rows: int, width: int, classes: int) -> tuple[Tensors, Attrs]:
     """Each node moves its two subtrees apart, and a row is its class's centre plus noise.
 
     The weights are the best for that data, node by node, so training would approach them.
@@ -26,21 +28,16 @@ def trained(rng: Rng, rows: int, width: int, classes: int, k: int) -> tuple[Tens
         centres[2 * at + 1] = centres[at] + apart[at - 1]
     x = centres[classes + zipf(rng, classes, rows)] + normal(rng, rows, width)
     bias = -2 * np.einsum("nd,nd->n", apart, centres[1:classes])[:, None]
-    return {"X": x, "W": 2 * apart, "Bias": bias}, {"num_classes": classes, "k": k}
+    return {"X": x, "W": 2 * apart, "Bias": bias}, {"num_classes": classes, "k": BEST}
 
 
-SIZES = {"rows": 512, "width": 128, "classes": 50_000, "k": 5}
+SIZES = {"rows": 512, "width": 128, "classes": 50_000}
 WORKLOADS = Workload("trained", trained, SIZES), Workload("untrained", untrained, SIZES)
 
 
 def random(rng: Rng, entries: int) -> Workload:
     classes = between(rng, 10, 200_000)
-    sizes = {
-        "rows": -(-entries // classes),
-        "width": between(rng, 8, 512),
-        "classes": classes,
-        "k": between(rng, 1, 10),
-    }
+    sizes = {"rows": -(-entries // classes), "width": between(rng, 8, 512), "classes": classes}
     return Workload("trained", trained, sizes) if rng.random() < 0.5 else Workload("untrained", untrained, sizes)
 
 

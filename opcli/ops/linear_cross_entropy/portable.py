@@ -87,10 +87,10 @@ def fold_with_metrics(i: int, panel: Panel, guesses: Matrix) -> None:
         state[i, TOP], state[i, REST], state[i, MOMENT], state[i, BEST], state[i, BEFORE] = tally
 
 
-def guess_at_label(i: int, x: Matrix, w: Matrix, first: int, labels: Any, bias: Matrix, guesses: Matrix) -> None:
-    """The label's product, if `w` has its row. `labels` is the block's labels, and its row for each row of `x`.
+def guess_at_label(i: int, x: Matrix, w: Matrix, first: int, labels: Any, head: Head, guesses: Matrix) -> None:
+    """The label's product with its bias, if `w` has its row. `labels` is the block's, and its row for each row of `x`.
 
-    It is lowered by what a matrix product may round otherwise, so that an equal row of W still counts as a tie.
+    The logit is lowered by what a matrix product may round otherwise, so that an equal row of W counts as a tie.
     """
     row = labels[0][labels[1][i], 0] - first
     if 0 <= row < len(w):
@@ -99,9 +99,10 @@ def guess_at_label(i: int, x: Matrix, w: Matrix, first: int, labels: Any, bias: 
             terms = load(x, i, c) * cast(load(w, row, c), x)
             sums += terms
             sizes += abs(terms)
-        value = team_sum(total(sums)) - team_sum(total(sizes)) * (2.0**-23 if x.itemsize == 4 else 2.0**-52)
+        slack = team_sum(total(sizes)) * (2.0**-23 if x.itemsize == 4 else 2.0**-52)
+        value = type_of(x)(team_sum(total(sums)) - (slack if head.scale > 0 else -slack))
         if rank() == 0:
-            guesses[i, 0] = type_of(x)(value) + type_of(x)(bias[0, row]) if present(bias) else value
+            guesses[i, 0] = value + type_of(x)(head.bias[0, row]) if present(head.bias) else value
 
 
 def slopes(i: int, panel: Panel, is_whole: bool, dy: Matrix) -> None:
@@ -196,7 +197,7 @@ class Forward(Sweeps):
         guesses = launcher.empty((len(x), 1), self.plan.dtype)
         for first, w, _ in block["W"].slabs():
             head = self.head(block, self.plan.operator.heads[0], first, len(w))
-            args = x, w, first, (block.targets.labels, self.rows), head.bias, guesses
+            args = x, w, first, (block.targets.labels, self.rows), head, guesses
             launcher.run_rows(guess_at_label, len(x), (x, w), *args)
         launcher.run_rows(finish_logits, len(x), (guesses,), guesses, head._replace(bias=None))
         return guesses

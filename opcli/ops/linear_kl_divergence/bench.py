@@ -8,21 +8,23 @@ from opcli.ops.case import Attrs, Peer, Rng, Tensors, Workload, between, is_plai
 from opcli.ops.kl_divergence.bench import torch_divergence
 
 
-def heads(rng: Rng, rows: int, width: int, target_width: int, classes: int) -> tuple[Tensors, Attrs]:
+def heads(rng: Rng, rows: int, width: int, classes: int) -> tuple[Tensors, Attrs]:
+    """The target is half as wide again."""
     tensors = {}
-    for side, columns in (("", width), ("Target", target_width)):
+    for side, columns in (("", width), ("Target", 3 * width // 2)):
         tensors[f"{side}X"] = normal(rng, rows, columns)
         tensors[f"{side}W"] = normal(rng, classes, columns) * np.float32(columns**-0.5)
     return tensors, {}
 
 
-WORKLOADS = (Workload("wide", heads, {"rows": 512, "width": 256, "target_width": 384, "classes": 32_000}),)
+WORKLOADS = (Workload("wide", heads, {"rows": 512, "width": 256, "classes": 32_000}),)
 
 
 def random(rng: Rng, entries: int) -> Workload:
     classes = between(rng, 100, 50_000)
-    widths = {"width": between(rng, 8, 1024), "target_width": between(rng, 8, 1024)}
-    return Workload("heads", heads, {"rows": -(-entries // (2 * classes)), **widths, "classes": classes})
+    return Workload(
+        "heads", heads, {"rows": -(-entries // (2 * classes)), "width": between(rng, 8, 1024), "classes": classes}
+    )
 
 
 def with_torch(torch: Any, t: dict[str, Any], attrs: Attrs) -> Peer | None:

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from opcli import ops
 from opcli.bench.measure import Row
 from opcli.errors import InputError
 
@@ -72,7 +73,12 @@ def labels(rows: Sequence[Row]) -> list[str]:
 
 
 def summary(rows: Sequence[Row], peer: str) -> dict[str, Any]:
-    """A summary of the speed-ups over a peer. It is empty if there are none."""
+    """A summary of the speed-ups over a peer. It is empty if there are none.
+
+    Beside other operators, one whose peer has a slower algorithm is left out: it would swamp the mean.
+    """
+    alike = [row for row in rows if not getattr(ops.find(row.operator)[0].module("bench"), "PEER_DOES_MORE", False)]
+    rows = alike or rows
     named = zip(rows, labels(rows), strict=True)
     found = [
         (speedup, f"{row.operator}, {label}")

@@ -47,6 +47,16 @@ def _series(u: Vector, like: Matrix) -> Vector:
     return fma(fma(terms, u, cast(SERIES[1], like)), u, cast(SERIES[0], like))
 
 
+def terms_of(log_w: Vector, log_v: Vector, like: Matrix) -> Any:
+    """What some classes add to each of the four sums."""
+    w = exp_nonpositive(log_w)
+    v = exp_nonpositive(log_v)
+    u = log_w - log_v
+    is_impossible = (u == math.inf) & (log_w > NO_PROBABILITY)  # though w may have rounded to 0
+    weighted = where(is_impossible, u, where(w > 0, w * u, 0))
+    return w, v, weighted, where(abs(u) < SMALL, weighted * u * _series(u, like), v - w + weighted)
+
+
 def _finite(top: float) -> float:
     """Where nothing is above −inf yet, any finite number serves as the top."""
     return top if top > -math.inf else 0.0
@@ -59,17 +69,11 @@ def _sums(z: Matrix, t: Matrix, i: int, begin: int, end: int, tops: Any) -> Any:
     for c in range(begin + rank() * LANES, end, team() * LANES):
         prefetch_vector(t, i, c + PART)
         prefetch_vector(z, i, c + PART)
-        log_w = load(t, i, c, -math.inf) - target_top
-        log_v = load(z, i, c, -math.inf) - own_top
-        w = exp_nonpositive(log_w)
-        v = exp_nonpositive(log_v)
-        u = log_w - log_v
-        is_impossible = (u == math.inf) & (log_w > NO_PROBABILITY)  # though w may have rounded to 0
-        weighted = where(is_impossible, u, where(w > 0, w * u, 0))
-        targets += w
-        owns += v
-        logs += weighted
-        excess += where(abs(u) < SMALL, weighted * u * _series(u, z), v - w + weighted)
+        terms = terms_of(load(t, i, c, -math.inf) - target_top, load(z, i, c, -math.inf) - own_top, z)
+        targets += terms[0]
+        owns += terms[1]
+        logs += terms[2]
+        excess += terms[3]
     return team_sum(total(targets)), team_sum(total(owns)), team_sum(total(logs)), team_sum(total(excess))
 
 
@@ -111,7 +115,7 @@ def summarised(z: Matrix, t: Matrix, i: int, first: int, summary: Any) -> Any:
 
 
 def write_divergence(i: int, summary: Any, counts: bool, loss: Matrix, same_top: Matrix) -> None:
-    """Either result may be None. Rows that hold NaN have no largest class, and so not the same."""
+    """Either result may be None. A row without a softmax has no largest class, and so not the same."""
     _, bests, (targets, owns, logs, excess) = summary
     value = 0.0
     if counts and abs(logs) < targets and abs(owns - targets) < targets * SMALL:
@@ -122,7 +126,7 @@ def write_divergence(i: int, summary: Any, counts: bool, loss: Matrix, same_top:
     if present(loss):
         loss[i, 0] = 0.0 if value < 0 else value
     if present(same_top):
-        same_top[i, 0] = counts and bests[0] == bests[1] and targets + owns > 0
+        same_top[i, 0] = counts and bests[0] == bests[1] and targets > 0 and owns > 0
 
 
 def slopes_at(logits: Vector, t: Matrix, i: int, c: int, summary: Any, dy: float) -> Vector:

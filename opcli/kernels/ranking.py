@@ -80,17 +80,15 @@ def tallied(x: Matrix, i: int, first: int, label: int, own: Any, tally: Any) -> 
 
 
 def write_metrics(i: int, tally: Any, label: int, metrics: Metrics) -> None:
-    """A `label` of −1 stands for a row that does not count. A row that holds NaN has no prediction and no rank."""
+    """A `label` of −1 stands for a row that does not count. One without a softmax has no prediction or rank."""
     top, rest, moment, best, before = tally
-    has_order = label >= 0 and rest == rest
+    has_order = label >= 0 and rest == rest and top > -math.inf
     if present(metrics.prediction):
         metrics.prediction[i, 0] = best if has_order else -1
     if present(metrics.rank):
         metrics.rank[i, 0] = -1 if not has_order else 0 if best == label else max(before, 1)
     if present(metrics.entropy):
-        has_softmax = top > -math.inf
-        metrics.entropy[i, 0] = (
-            0.0 if label < 0 else math.log1p(rest) - moment / (1 + rest) if has_softmax else math.nan
-        )
+        entropy = math.log1p(rest) - moment / (1 + rest) if has_order else math.nan
+        metrics.entropy[i, 0] = entropy if label >= 0 else 0.0
     if present(metrics.log_sum_exp):
         metrics.log_sum_exp[i, 0] = top + math.log1p(rest) if label >= 0 else 0.0

@@ -1,9 +1,10 @@
 """What the CPU's kernels keep close at hand: a strip of a row in registers, or a tile of short rows in scratch."""
 
+import math
 from functools import lru_cache
 
 from opcli.kernels import LANES, native
-from opcli.kernels.primitives import Matrix, hidden, load, load_whole, totals
+from opcli.kernels.primitives import Matrix, Vector, cast, hidden, load, load_whole, prefetch, totals, where
 
 STRIPS = *range(LANES, 8 * LANES, LANES), *range(8 * LANES, 25 * LANES, 2 * LANES)
 """The lanes that a kernel on strips may be compiled for."""
@@ -29,3 +30,25 @@ def add_up_rows(tile: Matrix, count: int, sums: Matrix) -> None:
             s2, s3 = s2 + load_whole(tile, k + 2, c), s3 + load_whole(tile, k + 3, c)
             c = hidden(c + LANES)
         sums[k], sums[k + 1], sums[k + 2], sums[k + 3] = totals(s0, s1, s2, s3)
+
+
+def turn_rows(x: Matrix, top: int, count: int, tile: Matrix) -> None:
+    """Up to LANES short rows as the columns of a tile, so that each has a lane. Further lanes repeat the last."""
+    for k in range(LANES):
+        row = top + min(k, count - 1)
+        c = 0
+        while c < x.shape[1]:
+            tile[c, k] = x[row, c]
+            c = hidden(c + 1)
+        prefetch(x, row + 4 * LANES, 0)
+
+
+def lane_maxima(tile: Matrix, count: int) -> tuple[Vector, Vector]:
+    """The largest in each lane of the first `count` rows, and its first row. With only −inf, they are 0 and −1."""
+    top = cast(-math.inf, tile)
+    best = cast(-1, tile)
+    for c in range(count):
+        value = load_whole(tile, c, 0)
+        best = where(value > top, c, best)
+        top = where(value > top, value, top)
+    return where(best < 0, 0, top), best

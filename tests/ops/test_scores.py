@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from helpers import LCE, ROOT, SCE, assert_metrics, log_softmax, run, scored_head
+from helpers import LCE, ROOT, SCE, assert_metrics, log_softmax, refused, run, scored_head
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.numpy import load_file
@@ -63,9 +63,18 @@ def test_smoothing_changes_the_loss_and_no_metric(rng):
     np.testing.assert_equal(both, expected)
 
 
-def test_a_row_with_nan_has_no_prediction_and_other_labels_have_no_metrics():
-    results = opcli.run(SCE, {"Logits": [[5, np.nan, 1], [np.inf, 0, 1]], "Label": [0, 0]}, metrics=True)
-    assert results["Prediction"].tolist() == results["Rank"].tolist() == [[-1], [0]] and np.isnan(results["Entropy"][0])
+@pytest.mark.parametrize("classes", [3, 100])
+def test_a_row_without_a_softmax_has_no_prediction(classes):
+    logits = np.pad([[5, np.nan], [np.inf, 0], [-np.inf] * 2], [(0, 0), (0, classes - 2)], constant_values=-np.inf)
+    results = opcli.run(SCE, {"Logits": logits, "Label": [0, 0, 0]}, metrics=True)
+    assert results["Prediction"].tolist() == results["Rank"].tolist() == [[-1], [0], [-1]]
+    np.testing.assert_equal(results["Entropy"].ravel(), [np.nan, 0, np.nan])
+    np.testing.assert_equal(results["LogSumExp"].ravel(), [np.nan, np.inf, -np.inf])
+    with pytest.raises(opcli.InputError, match=r"Label\[2, 0\] is 100"):
+        opcli.run(SCE, {"Logits": logits, "Label": [0, 0, 100]}, metrics=True)
+
+
+def test_several_labels_have_no_metrics():
     with pytest.raises(opcli.InputError, match="one hard label"):
         opcli.run(SCE, {"Logits": np.ones((1, 9)), "Label": [[2, 3]]}, metrics=True)
 
@@ -130,7 +139,9 @@ def test_two_models_from_their_folders(here, memory):
     capped = 4 * np.tanh(dumps[1]["last_hidden_state"] @ embedding["model.embed_tokens.weight"].T / 4)
     expected = (np.exp(log_softmax(capped)) * (log_softmax(capped) - log_softmax(logits))).sum(-1)
     models = "--model", own, "--target-model", target, "--memory", memory
-    found = run(LINEAR_KL, own / "dump.npz", "-i", f"TargetX={target}/dump.npz:last_hidden_state", *models)
+    args = LINEAR_KL, own / "dump.npz", "-i", f"TargetX={target}/dump.npz:last_hidden_state", *models
+    refused(*args, saying="belong to other tokens")
+    found = run(*args, "--ignore", "input_ids")
     np.testing.assert_allclose(found["Loss"][..., 0], expected * dumps[0]["attention_mask"], 1e-4)
 
 
@@ -148,6 +159,7 @@ def test_top_k_of_a_huffman_tree_is_what_hierarchical_sigmoid_scores_best(rng):
 
 
 def test_top_k_never_reads_a_branch_that_cannot_win():
-    w = np.full((1023, 1), np.nan)
-    w[2 ** np.arange(10) - 1] = -5  # the path to class 0
+    w = np.full((1023, 1), -5.0)  # each step leads towards class 0
+    for level in range(4, 10):
+        w[3 * 2 ** (level - 1) - 1 : 2 ** (level + 1) - 1] = np.nan  # the other half of the tree
     assert opcli.run("hierarchical-top-k", {"X": [[1.0]], "W": w}, num_classes=1024)["Classes"].item() == 0

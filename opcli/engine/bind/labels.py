@@ -12,7 +12,7 @@ from opcli.engine.bind.tensors import Binding
 from opcli.errors import Either, InputError, ignoring
 from opcli.host import Array, widened
 from opcli.ops.losses import IGNORE_INDEX, LOSS_MASK, SHIFT
-from opcli.ops.tensors import MASK
+from opcli.ops.tensors import MASK, Kind, Role
 from opcli.storage.members import Member
 from opcli.storage.offsets import WINDOW
 from opcli.storage.source import Source, flat
@@ -94,6 +94,7 @@ class Labels:
         self._ids = binding.beside(data, INPUT_IDS)
         self._choose_labels(data)
         self._choose_mask(data)
+        self._check_other_dumps()
         if self.shift.value is None and binding.request.model:
             self._ask_the_model(binding.request.model)
         if self.shift.value and is_named(self._members.get(MASK.name), *LOSS_MASK.spellings):
@@ -122,15 +123,14 @@ class Labels:
                     ignoring(label.name),
                 )
 
-    def _relation(self) -> Relation | None:
-        """None if there is nothing to compare."""
-        label = self._label
-        if not (label and self._ids):
+    def _compare(self, tokens: Member | None) -> Relation | None:
+        """What these tokens are to the input ids. It is None if either is missing."""
+        if not (tokens and self._ids):
             return None
-        if label == self._ids:
+        if tokens == self._ids:
             return Relation.SAME
         masks = [self._members[MASK.name]] if MASK.name in self._members else []
-        return self._binding.probe(partial(_relation, self._ignored), label, self._ids, *masks)
+        return self._binding.probe(partial(_relation, self._ignored), tokens, self._ids, *masks)
 
     def _choose_mask(self, data: Member) -> None:
         """The attention_mask belongs to the input ids, which in an encoder and decoder are not the labels."""
@@ -142,7 +142,7 @@ class Labels:
             return
         decoders = binding.beside(data, DECODER_MASK)
         has_encoder = self._kind == "seq2seq" or decoders or binding.beside(data, "decoder_input_ids")
-        if mask and (has_encoder or self._relation() is Relation.OTHER):
+        if mask and (has_encoder or self._compare(self._label) is Relation.OTHER):
             label = self._label
             if not has_encoder and label and not binding.probe(partial(_is_redundant, self._ignored), label, mask):
                 raise InputError(
@@ -156,10 +156,22 @@ class Labels:
         if decoders:
             self._members[MASK.name] = decoders
 
+    def _check_other_dumps(self) -> None:
+        """Rows that are bound from another dump must be those of the same tokens."""
+        floats = [each.name for each in self._operator.inputs if each.role is Role.ROW and each.kind is Kind.FLOAT]
+        for name in (name for name in floats if name in self._members):
+            theirs = self._binding.beside(self._members[name], INPUT_IDS)
+            if theirs and self._ids and self._compare(theirs) is not Relation.SAME:
+                raise InputError(
+                    f"{theirs.source.label} differs from {self._ids.source.label}, so the rows of {name} belong to "
+                    "other tokens. If that is meant, give ",
+                    ignoring(INPUT_IDS),
+                )
+
     def _ask_the_model(self, folder: str) -> None:
         if "causal" not in self._kind:
             self.shift = Setting(False, folder)
-        elif self._kind == "causal" and self._relation() is Relation.SAME:
+        elif self._kind == "causal" and self._compare(self._label) is Relation.SAME:
             self.shift = Setting(True, folder)
         elif self._kind == "causal" and not self._operator.label and LOSS_MASK.name in self._members:
             self.shift = Setting(True, folder)  # the mask is all that there is of the labels

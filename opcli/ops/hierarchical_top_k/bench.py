@@ -7,6 +7,7 @@ import numpy as np
 from opcli.ops.case import Attrs, Peer, Rng, Tensors, Workload, between, normal, zipf
 
 BEST = 5
+PEER_DOES_MORE = True
 
 
 def untrained(rng: Rng, rows: int, width: int, classes: int) -> tuple[Tensors, Attrs]:

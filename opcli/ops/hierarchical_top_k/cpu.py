@@ -1,7 +1,7 @@
 """hierarchical-top-k on the CPU: a depth-first search, with the best classes so far in a heap.
 
-A path only loses probability, so a node that is behind the k-th best class is dropped. The search follows the likelier
-branch until it has k classes. After that it takes a vector of nodes at a time, and fetches their rows side by side.
+A path only loses probability, so a node that is behind the k-th best class is dropped. The search follows the likeliest
+few branches until it has k classes. After that it takes a vector of nodes at a time, and fetches their rows side by side.
 """
 
 import math
@@ -18,6 +18,7 @@ from opcli.ops.hierarchical_top_k.links import NOTHING, link
 from opcli.ops.job import Block, Pass
 
 Z, LOSS_OF_0, LOSS_OF_1 = range(3)
+SCORED = 4  # nodes for each pass over a row of X
 
 
 class Tree(NamedTuple):
@@ -62,12 +63,11 @@ def _replace_worst(best: Entries, size: int, loss: float, label: int) -> None:
 
 
 def _score(i: int, model: Model, nodes: Matrix, count: int, steps: Matrix) -> None:
-    """Four nodes for each pass over the row of X."""
     x = model.x
     w = model.w
     last = max(x.shape[1] - 1, 0) & -LANES
     ending = load(x, i, last)
-    for at in range(0, count, 4):
+    for at in range(0, count, SCORED):
         n0, n1 = nodes[at], nodes[min(at + 1, count - 1)]
         n2, n3 = nodes[min(at + 2, count - 1)], nodes[min(at + 3, count - 1)]
         s0, s1 = load(w, n0, last) * ending, load(w, n1, last) * ending
@@ -104,7 +104,7 @@ def _search(i: int, model: Model, tree: Tree, search: Search) -> bool:
     height = 1
     while height:
         count = 0
-        most = LANES if best.losses[0] < math.inf else 1
+        most = LANES if best.losses[0] < math.inf else SCORED
         while height and count < most:
             height -= 1
             batch.numbers[count], batch.losses[count] = stack.numbers[height], stack.losses[height]

@@ -27,7 +27,9 @@ def cases(rng: Rng) -> Iterator[Case]:
     masked["TargetLogits"][[0, 1], :2090] = -np.inf
     masked["Logits"][[1, 2], :2090] = -np.inf
     masked["TargetLogits"][3, :2050] = masked["Logits"][3, :2050] = -1e20
-    yield Case("masked", changed(masked, "Logits", (4, 7), np.nan))
+    masked["Logits"][4, 7] = np.nan
+    yield Case("masked", masked)
+    yield Case("masked-and-narrow", {name: np.delete(value, slice(8, 2088), 1) for name, value in masked.items()})
     yield Case("no-rows", _batch(rng, 0, 4), smooth=False)
 
 

@@ -32,6 +32,7 @@ from opcli.kernels.primitives import (
     type_of,
     where,
 )
+from opcli.kernels.ranking import Metrics
 from opcli.kernels.signature import scratch
 from opcli.kernels.softmax import PART, softmax_loss
 from opcli.kernels.targets import Targets
@@ -39,7 +40,7 @@ from opcli.kernels.tiles import add_up_rows
 from opcli.ops.job import Block
 from opcli.ops.metrics import has_metrics
 from opcli.ops.plan import Plan
-from opcli.ops.softmax_cross_entropy import portable
+from opcli.ops.softmax_cross_entropy import cpu_metrics, portable
 from opcli.ops.softmax_cross_entropy.portable import Gradient
 
 __all__ = ["Forward", "Gradient"]
@@ -139,6 +140,13 @@ def _tile(plan: Plan) -> Tile | None:
 
 class Forward(portable.Forward):
     launcher: Threads
+
+    def with_metrics(self, block: Block, metrics: Metrics) -> None:
+        x = block["Logits"]
+        if x.shape[1] > cpu_metrics.MOST_CLASSES:
+            return super().with_metrics(block, metrics)
+        args = x, block.targets, block["Loss"], metrics, scratch(x.shape[1] + 2, LANES, self.plan.dtype)
+        self.launcher.run(cpu_metrics.short_rows, len(x), 256 + 32 * x.shape[1], *args)
 
     def __call__(self, block: Block) -> None:
         x = block["Logits"]

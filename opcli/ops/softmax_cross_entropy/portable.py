@@ -127,12 +127,16 @@ def loss_and_metrics(i: int, x: Matrix, targets: Targets, loss: Matrix, metrics:
 
 
 class Forward(Pass[Launcher]):
+    def with_metrics(self, block: Block, metrics: Metrics) -> None:
+        x = block["Logits"]
+        run_softmax(self.launcher, loss_and_metrics, (x,), x, block.targets, block["Loss"], metrics)
+
     def __call__(self, block: Block) -> None:
         x = block["Logits"]
         loss = block["Loss"]
         smoothing = self.plan.attrs["label_smoothing"]
         if self.plan.kept[has_metrics]:
-            run_softmax(self.launcher, loss_and_metrics, (x,), x, block.targets, loss, Metrics(*map(block.get, BY_ROW)))
+            self.with_metrics(block, Metrics(*map(block.get, BY_ROW)))  # a smoothed loss then replaces its plain one
         if self.plan.attrs["soft_label"]:
             soft = Soft(block["Label"], smoothing)
             run_softmax(self.launcher, soft_loss, (x, soft.weights), x, soft, block.targets, loss)

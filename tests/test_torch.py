@@ -117,3 +117,14 @@ def test_chosen_outputs_keep_their_gradients():
         results["SequenceLoss"].sum().backward()
         gradients.append(tensors["W"].grad)
     assert list(results) == ["SequenceLoss"] and gradients[0].any() and torch.equal(*gradients)
+
+
+def test_packed_documents_a_norm_and_a_divergence_under_autograd():
+    x, target = torch.randn(2, 1, 5, 4, dtype=torch.float64)
+    packed = {"position_ids": torch.tensor([[0, 1, 0, 1, 2]])}
+
+    def results(x):
+        sums = opcli.torch.run("kl-divergence", {"Logits": x, "TargetLogits": target, **packed})["SequenceLoss"]
+        return sums, opcli.torch.run("sequence-pool", {"X": x, **packed}, normalize=True)["Out"]
+
+    assert torch.autograd.gradcheck(results, x.requires_grad_())

@@ -60,8 +60,11 @@ class Binding:
 
     def beside(self, neighbour: Member, *spellings: str) -> Member | None:
         """A tensor that no operator declares: in the container of `neighbour`, or else where any tensor is sought."""
-        own = only(neighbour.container, spellings[0], answering(neighbour.container, spellings, self.request.ignore))
-        return None if self.ignores(*spellings) else own or self.search(spellings[0], spellings)
+        for spelling in () if self.ignores(*spellings) else spellings:
+            own = only(neighbour.container, spelling, answering(neighbour.container, [spelling]))
+            if found := own or self.search(spelling, (spelling,)):
+                return found
+        return None
 
     def _declared(self) -> str:
         names = [f"{t.name}, {level_name(t.name, 0)}" if t.lod else t.name for t in self.known]

@@ -113,6 +113,7 @@ class Beside:
         if not words(own) & WEIGHING or is_of_a_layer or "grad" in words(own) or (shape := _shape(member)) is None:
             return False
         self._binding.is_for_one_shape = True
+        self._binding.is_repeatable &= not self._rows.is_packed  # whose sequences no shape tells
         return shape in [[size for size in each if size != 1] for each in self._counts()]
 
     def _counts(self) -> Iterator[tuple[int, ...]]:

@@ -1,7 +1,7 @@
 """hierarchical-top-k on the CPU: a depth-first search, with the best classes so far in a heap.
 
 A path only loses probability, so a node that is behind the k-th best class is dropped. The search follows the likeliest
-few branches until it has k classes. After that it takes a vector of nodes at a time, and fetches their rows side by side.
+few branches until it has k classes. After that it takes a vector of nodes at a time.
 """
 
 import math

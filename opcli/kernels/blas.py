@@ -24,7 +24,11 @@ _controller = cache(lambda: ThreadpoolController().select(user_api="blas"))
 
 
 def _limit_threads() -> Callable[[], object]:
-    return _controller().limit(limits=1).restore_original_limits
+    """`ThreadpoolController.limit` does the same, in the time of a small product."""
+    counts = [(library, library.num_threads) for library in _controller().lib_controllers]
+    for library, _ in counts:
+        library.set_num_threads(1)
+    return lambda: [library.set_num_threads(count) for library, count in counts]
 
 
 _single_threaded = ProcessSetting(_limit_threads)

@@ -1,1 +1,3 @@
 """What opcli knows of other libraries' models. These modules read settings, and never a tensor."""
+
+CONFIG = "config.json"

@@ -4,7 +4,8 @@ import math
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from functools import reduce
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,11 +18,10 @@ DROPPED_BITS = 45
 INFINITE_BIN = int(np.float64(math.inf).view(np.int64)) >> DROPPED_BITS
 
 
-@dataclass(frozen=True)
-class Histogram:
-    counts: Counter[int] = field(default_factory=Counter)
+class Histogram(NamedTuple):
+    counts: Counter[int]
     """Of the values above 0, by their bin."""
-    largest: float = 0.0
+    largest: float
 
     @staticmethod
     def of(values: Array) -> "Histogram":
@@ -34,7 +34,7 @@ class Histogram:
             float(values.max(initial=0)),
         )
 
-    def __add__(self, other: "Histogram") -> "Histogram":
+    def merged(self, other: "Histogram") -> "Histogram":
         return Histogram(self.counts + other.counts, float(np.maximum(self.largest, other.largest)))
 
     def figures(self, rows: int) -> dict[str, float]:
@@ -98,7 +98,7 @@ class Loss:
             others={
                 name: self.others.get(name, 0) + other.others.get(name, 0) for name in {**self.others, **other.others}
             },
-            histogram=sum(histograms[1:], histograms[0]) if histograms else None,
+            histogram=reduce(Histogram.merged, histograms) if histograms else None,
         )
 
     def _standard_error(self) -> float:

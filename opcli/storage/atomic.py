@@ -3,7 +3,6 @@
 import contextlib
 import fcntl
 import os
-import secrets
 import stat
 from collections.abc import Iterator
 from pathlib import Path
@@ -43,7 +42,7 @@ class Unfinished(NamedTuple):
 @contextlib.contextmanager
 def unfinished(folder: Path) -> Iterator[Unfinished]:
     """A new file that is deleted at the end, unless it has been renamed."""
-    path = folder / UNFINISHED.format(secrets.token_hex(8))
+    path = folder / UNFINISHED.format(os.urandom(8).hex())
     with on_interrupt(path.unlink), contextlib.ExitStack() as stack:
         fd = _create(path)
         stack.callback(os.close, fd)

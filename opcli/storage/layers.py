@@ -13,8 +13,7 @@ from opcli.storage.spelling import words
 BIAS = re.compile(r"(|.*[._/])(?:b|bias|biases|b_?\d+|bias_?\d+)(?::0)?(?:\.npy)?|(.*)bias", re.IGNORECASE)
 WEIGHT = re.compile(r"(|.*[._/])(?:w|weight|weights|kernel|gamma|scale|w_?\d+)(?::0)?(?:\.npy)?", re.IGNORECASE)
 
-INSIDE_A_HEAD = re.compile(r"(.*(?:head|predictions)[./])[^./]+[./]", re.IGNORECASE)
-OF_AN_ADAPTER = re.compile(r"^base_model\.model\.|base_layer\.")
+INSIDE_A_HEAD = r"(?i)(.*(?:head|predictions)[./])[^./]+[./]"
 RECORDED = words("grad gradient input output out tmp activation logit loss label")
 OPTIMISER_STATE = words("moment momentum velocity avg acc square adam m v step ema master")
 QUANTISATION = words("scale zero quant absmax lora mask")
@@ -88,16 +87,21 @@ def _layer(name: str, is_grouped: bool) -> str | None:
     found = WEIGHT.fullmatch(name)
     if not found or not (found[1].endswith((".", "/")) or (is_grouped and name.startswith(("weight", "kernel")))):
         return None
-    head = INSIDE_A_HEAD.fullmatch(found[1])
+    head = re.fullmatch(INSIDE_A_HEAD, found[1])
     return head[1] if head else found[1]
+
+
+def _without_adapter(name: str) -> str:
+    """The name that a tensor had before PEFT wrapped its model."""
+    return name.removeprefix("base_model.model.").replace("base_layer.", "")
 
 
 def same_layer(holder: Container, weight: str, is_grouped: bool) -> Iterator[str]:
     """The tensors that take part in the layer of a weight. If `is_grouped`, the holder is a group for one layer."""
-    weight = OF_AN_ADAPTER.sub("", weight)
+    weight = _without_adapter(weight)
     layer = _layer(weight, is_grouped)
     for member in holder.tensors():
-        name = OF_AN_ADAPTER.sub("", member)
+        name = _without_adapter(member)
         if layer is not None and name.startswith(layer):
             rest = name.removeprefix(layer)
             if rest.endswith((".weight", ".bias")) or not is_a_record(rest):

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 from opcli.devices import open_device
-from opcli.engine.batch.columns import frame_of
 from opcli.engine.batch.report import PHASES, Report, describe, refused, reported_loss
 from opcli.engine.prepare import Prepared, prepare
 from opcli.engine.request import Request
@@ -97,8 +96,11 @@ def _up_to_date(path: Path, stamp: str, job: Job) -> Loss | None:
 def _contents(prepared: Prepared, path: Path, stamp: str) -> Contents:
     bound = prepared.bound
     layouts = results.layouts_of(bound)
-    frame = frame_of(prepared) if output.is_table(path) else None
-    if frame:
+    frame = None
+    if output.is_table(path):
+        from opcli.engine.batch.columns import frame_of
+
+        frame = frame_of(prepared)
         layouts = {name: layouts[name] for name in frame.results}
     record = output.make_record(bound.request.name, bound.program.compat, bound.job.attrs, layouts)
     record |= {output.CARRIED: json.dumps(list(frame.carried))} if frame else {}

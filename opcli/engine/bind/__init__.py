@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from opcli.engine.bind import attributes, model, unhonoured
 from opcli.engine.bind.attributes import Setting
@@ -25,8 +25,7 @@ from opcli.storage.source import Container, FirstRows, Source, as_bfloat16, chec
 from opcli.storage.versions import Version
 
 
-@dataclass(frozen=True)
-class Inputs:
+class Inputs(NamedTuple):
     label: str
     options: Options
     settings: Mapping[str, Setting]
@@ -155,7 +154,7 @@ def bind(request: Request, main: Container | None, files: Files) -> Inputs:
     unused_tensors, unused_attributes = binding.unused(used, taken.folders)
     return Inputs(
         label=label,
-        options=replace(options, packed_axes=rows.axes) if rows.is_packed else options,
+        options=options._replace(packed_axes=rows.axes) if rows.is_packed else options,
         settings=settings,
         tensors=tensors,
         stored=rows.sources,

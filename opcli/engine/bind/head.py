@@ -7,13 +7,12 @@ from typing import Any, NamedTuple
 from opcli.engine.bind.attributes import Setting
 from opcli.engine.bind.tensors import Binding
 from opcli.errors import Either, InputError, Option, Words, ignoring
-from opcli.models import forms
+from opcli.models import CONFIG, forms
 from opcli.models.forms import Form
 from opcli.ops.declare import HeadNames
 from opcli.storage.members import Member
 from opcli.storage.source import Container, are_equal, reading
 
-CONFIG = "config.json"
 DUMP = """Dump the input of its last linear layer:
     keep = lambda layer, args: torch.save({"X": args[0].detach(), "labels": labels}, "dump.pt")
     model.get_output_embeddings().register_forward_pre_hook(keep)

@@ -1,38 +1,40 @@
 """What a job takes from a model's folder: the one that `--model` names, or the one that W lies in."""
 
-from dataclasses import dataclass, field
+import json
 from pathlib import Path
 from typing import Any
 
 from opcli.engine.bind.attributes import Setting
-from opcli.engine.bind.head import CONFIG, Head, Model, refuse_unknown
 from opcli.engine.bind.tensors import Binding
 from opcli.errors import InputError, Option, ignoring
+from opcli.models import CONFIG
 from opcli.ops.declare import HeadNames
 from opcli.ops.foreign import CAPS, LOGIT_SETTINGS
-from opcli.storage.listing import read_json
 from opcli.storage.source import Container, reading
 from opcli.storage.versions import Version
 
 
-@dataclass
 class Taken:
     """All but the tensors, which go into the binding."""
 
-    settings: dict[str, Setting] = field(default_factory=dict)
-    kind: str = ""
-    """That of the model's `Form`, if it is known."""
-    classes: dict[str, int] = field(default_factory=dict)
-    """The tensors of which only so many rows are used."""
-    layers: dict[str, list[str]] = field(default_factory=dict)
-    """For each table, the names that the weight of its layer has in the model."""
-    folders: list[Container] = field(default_factory=list)
-    files: set[Version] = field(default_factory=set)
+    def __init__(self) -> None:
+        self.settings: dict[str, Setting] = {}
+        self.kind = ""
+        """That of the model's `Form`, if it is known."""
+        self.classes: dict[str, int] = {}
+        """The tensors of which only so many rows are used."""
+        self.layers: dict[str, list[str]] = {}
+        """For each table, the names that the weight of its layer has in the model."""
+        self.folders: list[Container] = []
+        self.files: set[Version] = set()
 
     def read(self, path: Path) -> Any:
-        version, content = read_json(path) or (None, None)
-        self.files.update([version] if version else [])
-        return content
+        """A JSON file's content, or None if it is not there."""
+        if not path.is_file():
+            return None
+        with reading(str(path)):
+            self.files.add(Version(path))
+            return json.loads(path.read_bytes())
 
 
 def _named_folder(binding: Binding, option: str) -> Path | None:
@@ -43,16 +45,16 @@ def _named_folder(binding: Binding, option: str) -> Path | None:
     return folder
 
 
-def _check_untyped(binding: Binding, model: Model, names: HeadNames) -> None:
+def _check_untyped(binding: Binding, path: Path, config: dict[str, Any], names: HeadNames) -> None:
     """A config.json of no model type changes nothing, unless it has a setting that is known to scale or cap."""
-    text = model.config.get("text_config")
-    for name, value in (model.config | text if isinstance(text, dict) else model.config).items():
+    text = config.get("text_config")
+    for name, value in (config | text if isinstance(text, dict) else config).items():
         attribute = names.cap if name in CAPS else names.scale
         is_settled = binding.ignores(name) or binding.request.flags.get(attribute) is not None
         if name in LOGIT_SETTINGS and not LOGIT_SETTINGS[name](value, {}) and not is_settled:
             is_taken = any(each.name == attribute for each in binding.request.operator.attributes)
             raise InputError(
-                f"{model.path}: {name} is {value}, so the model scales or caps its logits. ",
+                f"{path}: {name} is {value}, so the model scales or caps its logits. ",
                 *(("Say how with ", Option(attribute), ". ") if is_taken else ()),
                 "If X or W has it in it already, give ",
                 ignoring(name),
@@ -68,9 +70,11 @@ def _take_head(binding: Binding, names: HeadNames, taken: Taken) -> None:
         raise InputError(f"{named} has no {CONFIG} with a model_type, so it is no folder of transformers")
     if not folder or not isinstance(config, dict):
         return
-    model = Model(folder, config)
     if not config.get("model_type"):
-        return _check_untyped(binding, model, names)
+        return _check_untyped(binding, folder / CONFIG, config, names)
+    from opcli.engine.bind.head import Head, Model, refuse_unknown
+
+    model = Model(folder, config)
     operator = binding.request.operator
     if not operator.heads and table:
         raise InputError(

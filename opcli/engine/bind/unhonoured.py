@@ -7,13 +7,12 @@ from typing import Any
 
 from opcli import ops
 from opcli.engine.bind import attributes
-from opcli.engine.bind.head import CONFIG
 from opcli.engine.bind.lod import Rows
 from opcli.engine.bind.names import meaning_of
 from opcli.engine.bind.tensors import Binding
 from opcli.errors import Either, InputError, ignoring
 from opcli.host import plain
-from opcli.models.forms import is_setting
+from opcli.models import CONFIG
 from opcli.ops.attributes import Attribute
 from opcli.ops.declare import Operator
 from opcli.ops.foreign import AXIS, LOGIT_SETTINGS, has_value
@@ -38,8 +37,9 @@ def _names(declared: Tensor | Attribute) -> set[str]:
 
 
 @cache
-def _honoured(operator: Operator) -> set[str]:
-    return {name for each in _declared(operator) for name in _names(each)}
+def _honoured(operator: Operator) -> dict[str, str]:
+    """The operator's tensors and attributes, by each of their normal names."""
+    return {name: each.name for each in _declared(operator) for name in _names(each)}
 
 
 @cache
@@ -65,12 +65,11 @@ def _shape(member: Member) -> list[int] | None:
     return [size for size in shape if size != 1] if shape else None
 
 
-def _suspects(container: Container) -> list[str]:
-    """The tensors whose names say that they could change a result. A batch looks for them once."""
-    if "suspects" not in container.derived:
-        names = (name for name in container.names() if normal(name) in _affecting() or words(name) & WEIGHING)
-        container.derived["suspects"] = [name for name in names if not container.is_group(name)]
-    return container.derived["suspects"]
+def _tensors(container: Container) -> list[str]:
+    """A file may hold many groups, so a batch lists its tensors once."""
+    if "tensors" not in container.derived:
+        container.derived["tensors"] = container.tensors()
+    return container.derived["tensors"]
 
 
 class Beside:
@@ -86,25 +85,31 @@ class Beside:
         data = binding.members.get(operator.inputs[0].name)
         # A tensor that is bound from a dump may have its mask beside it.
         self._dump = data.container if data and data.container not in binding.containers else None
-        self._ignored = [_affecting().get(normal(name)) for name in binding.request.ignore]
 
     def check(self) -> None:
         for container in (*attributes.lineage(self._binding.containers), *filter(None, [self._dump])):
-            for name in _suspects(container):
-                member = Member(container, name)
-                if member not in self._settled and self._is_left_behind(member):
+            unused = [name for name in _tensors(container) if Member(container, name) not in self._settled]
+            members = [name for name in unused if not self._is_dealt_with(container, name)]
+            for name in members:
+                if self._is_left_behind(Member(container, name)):
                     raise _refusal(self._operator, container, name)
-            if not record_of(container):
-                self._check_settings(container)
+            settings = [name for name in container.attributes() if not self._is_dealt_with(container, name)]
+            if (members or settings) and not record_of(container):
+                self._check_settings(container, members, settings)
+
+    def _is_dealt_with(self, container: Container, name: str) -> bool:
+        """Whether it is left out on purpose, or bears a name under which the job has what it needs."""
+        binding = self._binding
+        if binding.ignores(name):
+            return True
+        if (own := _honoured(self._operator).get(normal(name))) is None:
+            return False
+        return container is not self._dump or own in binding.members or binding.request.flags.get(own) is not None
 
     def _is_left_behind(self, member: Member) -> bool:
-        declared = _affecting().get(normal(member.name))
-        if self._binding.ignores(member.name) or (declared and declared in self._ignored):
-            return False
-        if not isinstance(declared, Tensor):
-            return declared is None and self._weighs(member)
-        is_bound = member.container in self._binding.containers or declared.name in self._binding.members
-        return not (is_bound and normal(member.name) in _honoured(self._operator))
+        if (declared := _affecting().get(normal(member.name))) is None:
+            return self._weighs(member)
+        return isinstance(declared, Tensor) and not self._binding.ignores(*_names(declared))
 
     def _weighs(self, member: Member) -> bool:
         """Whether a tensor is named like a mask, a weight or a scale, and has a number for each row or class."""
@@ -130,23 +135,16 @@ class Beside:
             if tensor.role in TABLES and tensor.name in self._rows.sources:
                 yield self._rows.sources[tensor.name].shape[:1]
 
-    def _check_settings(self, container: Container) -> None:
+    def _check_settings(self, container: Container, members: list[str], settings: list[str]) -> None:
         names = {name for name, each in _affecting().items() if isinstance(each, Attribute)}
         names |= set(map(normal, self._operator.mirrored))
-        members = [name for name in answering(container, names) if Member(container, name) not in self._settled]
-        for name in (*members, *(name for name in container.attributes() if normal(name) in names)):
-            if self._binding.ignores(name) or self._is_honoured(container, name):
-                continue
+        for name in (name for name in (*members, *settings) if normal(name) in names):
             try:
                 value = container.value(name) if name in members else container.attribute(name)
             except InputError:
                 value = "more than one value"
             if not self._is_neutral(normal(name), value):
                 raise _refusal(self._operator, container, name)
-
-    def _is_honoured(self, container: Container, name: str) -> bool:
-        flags = {normal(flag) for flag, value in self._binding.request.flags.items() if value is not None}
-        return normal(name) in _honoured(self._operator) and (container is not self._dump or normal(name) in flags)
 
     def _is_neutral(self, name: str, value: Any) -> bool:
         declared = _affecting().get(name)
@@ -210,9 +208,14 @@ def check_ignored(binding: Binding) -> None:
     """A name that leaves nothing out is probably misspelt."""
     operator = binding.request.operator
     settings = *LOGIT_SETTINGS, *operator.mirrored, *(attribute.name for attribute in operator.attributes)
-    known = {*_affecting(), *map(normal, (CONFIG, *settings))}
+    known = set(map(normal, (CONFIG, *settings)))
     for name in binding.request.ignore:
-        if normal(name) in known or meaning_of(name, binding.known) or layers.BIAS.fullmatch(name):
+        if (
+            normal(name) in known
+            or normal(name) in _affecting()
+            or meaning_of(name, binding.known)
+            or layers.BIAS.fullmatch(name)
+        ):
             continue
         holders = [
             each
@@ -220,5 +223,7 @@ def check_ignored(binding: Binding) -> None:
             for each in layers.holders_beside(member.container, binding.files)
         ]
         holders += attributes.lineage(binding.containers)
+        from opcli.models.forms import is_setting
+
         if not any(answering(each, [name]) or name in each.attributes() for each in holders) and not is_setting(name):
             raise InputError(ignoring(name), ": there is no such tensor or attribute")

@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 from opcli.engine.plan.program import ROW, SEQUENCE, Program, size_class
 from opcli.engine.plan.shapes import ROWS, SEQUENCES, Shapes, fit, leading_axes
@@ -15,8 +15,7 @@ from opcli.ops.plan import NOTHING, Inferred, Node, Size, Slot, Spec, Specs, agr
 from opcli.ops.tensors import GRAD, Kind, Tensor
 
 
-@dataclass(frozen=True)
-class Options:
+class Options(NamedTuple):
     attrs: Mapping[str, Any]
     """The value of every attribute."""
     given: frozenset[str] = frozenset()

@@ -53,8 +53,8 @@ def run_whole(
             if name in block:
                 is_matrix = len(slot.shape) == 1 and program.axes == 1
                 found[name] = block[name] if is_matrix else block[name].reshape(job.shape(slot))
-            if lod and slot.tensor.lod:
-                found |= copied_levels(name, lod[slot.tensor.lod], launcher)
+            if lod and slot.tensor.lod and (levels := lod[slot.tensor.lod]):
+                found |= copied_levels(name, levels, launcher)
         if program.sparse:
             sink = ArraySink(results.layouts(program, job, [], but=found), launcher)
             results.write_rest(program, job, [], runner.finish(), sink)

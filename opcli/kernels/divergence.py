@@ -97,8 +97,8 @@ def _moved(sums: Any, tops: Any, new_tops: Any) -> Any:
 def summarised(z: Matrix, t: Matrix, i: int, first: int, summary: Any) -> Any:
     """`summary` with row i of both added, whose first column is the class `first`."""
     tops, bests, sums = summary
-    for begin in range(0, z.shape[1], part_size(z)):
-        end = min(begin + part_size(z), z.shape[1])
+    for begin in range(0, z.shape[1], part_size()):
+        end = min(begin + part_size(), z.shape[1])
         target_peak = peak_between(t, i, begin, end)
         own_peak = peak_between(z, i, begin, end)
         if target_peak > tops[0] or own_peak > tops[1]:

@@ -59,8 +59,8 @@ def tallied(x: Matrix, i: int, first: int, label: int, own: Any, tally: Any) -> 
     """`tally` with a row added, whose first column is the class `first`. `own` is the label's logit."""
     top, rest, moment, best, before = tally
     real = type_of(x)
-    for begin in range(0, x.shape[1], part_size(x)):
-        end = min(begin + part_size(x), x.shape[1])
+    for begin in range(0, x.shape[1], part_size()):
+        end = min(begin + part_size(), x.shape[1])
         peak = peak_between(x, i, begin, end)
         if peak > top:
             if top > -math.inf:

@@ -39,6 +39,7 @@ from opcli.kernels.signature import Kernel
 from opcli.kernels.targets import BAD, Targets, counted_labels
 
 PART = 2048  # entries; they stay in the first-level cache between the pass for the maximum and the one for the sum
+GPU_PART = 1 << 22  # entries; float32 can count them
 ROW_COST = 512  # a row's logarithm and reductions, as bytes
 
 
@@ -67,9 +68,9 @@ def _largest_between(x: Matrix, i: int, begin: int, end: int) -> Any:
     return largest(_higher(_higher(a, b), _higher(c, d)))
 
 
-def part_size(x: Matrix) -> int:
+def part_size() -> int:
     """The columns that are searched for their largest entry, and then summed up while they are in the cache."""
-    return x.shape[1] if ON_GPU else PART
+    return GPU_PART if ON_GPU else PART
 
 
 def peak_between(x: Matrix, i: int, begin: int, end: int) -> Any:

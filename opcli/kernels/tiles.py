@@ -2,9 +2,10 @@
 
 import math
 from functools import lru_cache
+from typing import Any
 
 from opcli.kernels import LANES, native
-from opcli.kernels.primitives import Matrix, Vector, cast, hidden, load, load_whole, prefetch, totals, where
+from opcli.kernels.primitives import Matrix, Vector, cast, fma, hidden, load, load_whole, prefetch, totals, where
 
 STRIPS = *range(LANES, 8 * LANES, LANES), *range(8 * LANES, 25 * LANES, 2 * LANES)
 """The lanes that a kernel on strips may be compiled for."""
@@ -30,6 +31,22 @@ def add_up_rows(tile: Matrix, count: int, sums: Matrix) -> None:
             s2, s3 = s2 + load_whole(tile, k + 2, c), s3 + load_whole(tile, k + 3, c)
             c = hidden(c + LANES)
         sums[k], sums[k + 1], sums[k + 2], sums[k + 3] = totals(s0, s1, s2, s3)
+
+
+def four_products(x: Matrix, i: int, w: Matrix, rows: tuple[int, int, int, int]) -> Any:
+    """The products of row i of `x` with four rows of `w`, in one pass over it."""
+    r0, r1, r2, r3 = rows
+    last = max(x.shape[1] - 1, 0) & -LANES
+    ending = load(x, i, last)
+    s0, s1 = load(w, r0, last) * ending, load(w, r1, last) * ending
+    s2, s3 = load(w, r2, last) * ending, load(w, r3, last) * ending
+    c = 0
+    while c < last:
+        row = load_whole(x, i, c)
+        s0, s1 = fma(load_whole(w, r0, c), row, s0), fma(load_whole(w, r1, c), row, s1)
+        s2, s3 = fma(load_whole(w, r2, c), row, s2), fma(load_whole(w, r3, c), row, s3)
+        c = hidden(c + LANES)
+    return totals(s0, s1, s2, s3)
 
 
 def turn_rows(x: Matrix, top: int, count: int, tile: Matrix) -> None:

@@ -120,6 +120,9 @@ def test_shift_labels_are_not_shifted_again():
     for flags in ([], ["--shift"]):
         assert_losses(run(SCE, save("in.npz", tensors), *flags), NEXT)
     assert_losses(run(SCE, "in.npz", "--ignore", "shift_labels", "--no-shift"), OWN)
+    sliced = BATCH | {"shift_labels": Y[:, 1:]}
+    assert_losses(run(SCE, save("in.npz", sliced), "--shift"), NEXT * [1, 1, 1, 0])
+    assert_losses(run(SCE, save("in.npz", sliced | {"logits": Z[:, :-1]})), NEXT[:, :-1])
     refused(SCE, save("in.npz", tensors | {"loss_mask": MASK}), saying="--input LossMask=loss_mask")
     assert_losses(run(SCE, "in.npz", "-i", "LossMask=loss_mask"), NEXT * MASK)
 

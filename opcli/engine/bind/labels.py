@@ -1,5 +1,6 @@
 """A loss's labels and masks, as the inputs of a language model give them."""
 
+import math
 from collections.abc import Iterator, Mapping
 from enum import Enum
 from functools import partial
@@ -72,6 +73,11 @@ def _is_redundant(ignored: int, labels: Source, mask: Source) -> bool:
     return marks_padding and labels.shape[: len(mask.shape)] != mask.shape
 
 
+def _is_cut_short(shifted: Source, labels: Source, data: Source) -> bool:
+    """Whether the shifted labels are labels[:, 1:], and so go with other rows than the data's."""
+    return _size(shifted) != _size(labels) == math.prod(data.shape[:-1])
+
+
 def is_named(member: Member | None, *spellings: str) -> bool:
     return member is not None and normal(member.name) in map(normal, spellings)
 
@@ -109,7 +115,8 @@ class Labels:
         name = self._operator.label
         if not self._are_hard or name in binding.left_out:
             return
-        if Meaning(name) not in binding.explicit and (shifted := binding.beside(data, SHIFTED)):
+        shifted = None if Meaning(name) in binding.explicit else binding.beside(data, SHIFTED)
+        if shifted and not (self._label and binding.probe(_is_cut_short, shifted, self._label, data)):
             self._members[name] = shifted
         if name not in self._members and self._ids and binding.request.model and self._kind == "causal":
             self._members[name] = self._ids

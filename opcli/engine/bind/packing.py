@@ -4,6 +4,8 @@ import math
 from functools import partial
 from typing import NamedTuple
 
+import numpy as np
+
 from opcli.engine.bind.tensors import Binding, Probe
 from opcli.errors import InputError, ignoring
 from opcli.host import Array
@@ -26,8 +28,9 @@ class Packed(NamedTuple):
 
 
 def _spans_two_axes(offsets: Source, data: Source) -> bool:
-    last = flat(offsets)
-    return len(data.shape) > 1 and last.rows > 0 and bool(last.read(last.rows - 1, last.rows)[0] != data.rows)
+    entries = flat(offsets)
+    end = np.asarray(entries.read(entries.rows - 1, entries.rows))[0] if entries.rows else data.rows
+    return bool(end != data.rows and (len(data.shape) > 2 or end == data.rows * data.width))
 
 
 def by_offsets(binding: Binding, data: Member, axes: int) -> Packed | None:

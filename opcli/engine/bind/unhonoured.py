@@ -204,26 +204,25 @@ def check_tables(binding: Binding, members: Mapping[str, Member], aliases: Mappi
             )
 
 
+def _is_there(binding: Binding, name: str) -> bool:
+    holders = list(attributes.lineage(binding.containers))
+    for member in binding.members.values():
+        holders += layers.holders_beside(member.container, binding.files)
+    return any(answering(each, [name]) or name in each.attributes() for each in holders)
+
+
+def _is_known(binding: Binding, name: str) -> bool:
+    from opcli.models.forms import is_setting
+
+    operator = binding.request.operator
+    settings = CONFIG, *LOGIT_SETTINGS, *operator.mirrored, *(attribute.name for attribute in operator.attributes)
+    if normal(name) in (*map(normal, settings), *_affecting()) or is_setting(name):
+        return True
+    return bool(meaning_of(name, binding.known) or layers.BIAS.fullmatch(name))
+
+
 def check_ignored(binding: Binding) -> None:
     """A name that leaves nothing out is probably misspelt."""
-    operator = binding.request.operator
-    settings = *LOGIT_SETTINGS, *operator.mirrored, *(attribute.name for attribute in operator.attributes)
-    known = set(map(normal, (CONFIG, *settings)))
     for name in binding.request.ignore:
-        if (
-            normal(name) in known
-            or normal(name) in _affecting()
-            or meaning_of(name, binding.known)
-            or layers.BIAS.fullmatch(name)
-        ):
-            continue
-        holders = [
-            each
-            for member in binding.members.values()
-            for each in layers.holders_beside(member.container, binding.files)
-        ]
-        holders += attributes.lineage(binding.containers)
-        from opcli.models.forms import is_setting
-
-        if not any(answering(each, [name]) or name in each.attributes() for each in holders) and not is_setting(name):
+        if not (_is_there(binding, name) or _is_known(binding, name)):
             raise InputError(ignoring(name), ": there is no such tensor or attribute")

@@ -26,11 +26,10 @@ from opcli.kernels.primitives import (
     store_first,
     store_over,
     store_whole,
-    totals,
     where,
 )
 from opcli.kernels.signature import Kernel, scratch
-from opcli.kernels.tiles import add_up_rows
+from opcli.kernels.tiles import add_up_rows, four_products
 from opcli.ops.hierarchical_sigmoid import tree as custom_tree
 from opcli.ops.hierarchical_sigmoid.paths import (
     ENDED,
@@ -122,19 +121,10 @@ def _score(top: int, bottom: int, model: Model, tile: Tile, is_even: bool) -> No
         while c <= last:
             prefetch_vector(x, i + 2 * ROWS_AHEAD, c)
             c = hidden(c + LANES)
-        ending = load(x, i, last)
         at = k * depth
         while at < k * depth + (depth if is_even else tile.lengths[k]):  # a fixed count spares a wrong guess
             n0, n1, n2, n3 = nodes[at], nodes[at + 1], nodes[at + 2], nodes[at + 3]
-            s0, s1 = load(w, n0, last) * ending, load(w, n1, last) * ending
-            s2, s3 = load(w, n2, last) * ending, load(w, n3, last) * ending
-            c = 0
-            while c < last:
-                features = load_whole(x, i, c)
-                s0, s1 = fma(load_whole(w, n0, c), features, s0), fma(load_whole(w, n1, c), features, s1)
-                s2, s3 = fma(load_whole(w, n2, c), features, s2), fma(load_whole(w, n3, c), features, s3)
-                c = hidden(c + LANES)
-            z0, z1, z2, z3 = totals(s0, s1, s2, s3)
+            z0, z1, z2, z3 = four_products(x, i, w, (n0, n1, n2, n3))
             if present(bias):
                 z0, z1, z2, z3 = z0 + bias[n0], z1 + bias[n1], z2 + bias[n2], z3 + bias[n3]
             z[at], z[at + 1], z[at + 2], z[at + 3] = z0, z1, z2, z3

@@ -11,8 +11,9 @@ import numpy as np
 
 from opcli.kernels import LANES
 from opcli.kernels.launch import Threads
-from opcli.kernels.primitives import Matrix, fma, hidden, load, load_whole, prefetch, present, store_whole, totals
+from opcli.kernels.primitives import Matrix, load_whole, prefetch, present, store_whole
 from opcli.kernels.signature import scratch
+from opcli.kernels.tiles import four_products
 from opcli.ops.hierarchical_sigmoid.paths import Model, softplus_and_loss
 from opcli.ops.hierarchical_top_k.links import NOTHING, link
 from opcli.ops.job import Block, Pass
@@ -63,22 +64,10 @@ def _replace_worst(best: Entries, size: int, loss: float, label: int) -> None:
 
 
 def _score(i: int, model: Model, nodes: Matrix, count: int, steps: Matrix) -> None:
-    x = model.x
-    w = model.w
-    last = max(x.shape[1] - 1, 0) & -LANES
-    ending = load(x, i, last)
+    last = count - 1
     for at in range(0, count, SCORED):
-        n0, n1 = nodes[at], nodes[min(at + 1, count - 1)]
-        n2, n3 = nodes[min(at + 2, count - 1)], nodes[min(at + 3, count - 1)]
-        s0, s1 = load(w, n0, last) * ending, load(w, n1, last) * ending
-        s2, s3 = load(w, n2, last) * ending, load(w, n3, last) * ending
-        c = 0
-        while c < last:
-            row = load_whole(x, i, c)
-            s0, s1 = fma(load_whole(w, n0, c), row, s0), fma(load_whole(w, n1, c), row, s1)
-            s2, s3 = fma(load_whole(w, n2, c), row, s2), fma(load_whole(w, n3, c), row, s3)
-            c = hidden(c + LANES)
-        steps[Z, at], steps[Z, at + 1], steps[Z, at + 2], steps[Z, at + 3] = totals(s0, s1, s2, s3)
+        rows = nodes[at], nodes[min(at + 1, last)], nodes[min(at + 2, last)], nodes[min(at + 3, last)]
+        steps[Z, at], steps[Z, at + 1], steps[Z, at + 2], steps[Z, at + 3] = four_products(model.x, i, model.w, rows)
     for at in range(count if present(model.bias) else 0):
         steps[Z, at] = steps[Z, at] + model.bias[nodes[at], 0]
     z = load_whole(steps, Z, 0)

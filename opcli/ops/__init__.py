@@ -8,7 +8,6 @@ from opcli.errors import InputError
 from opcli.ops.declare import Operator
 
 
-@cache
 def _folders() -> list[str]:
     return sorted(module.name for module in pkgutil.iter_modules(__path__) if module.ispkg)
 

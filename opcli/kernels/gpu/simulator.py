@@ -150,7 +150,9 @@ class Simulator(Driver):
     def load(self, kernel: Kernel, variant: Variant, layout: str) -> Launch:
         # Python's own functions raise where C's give an infinity or NaN.
         quiet = SimpleNamespace(
-            inf=math.inf, **{name: getattr(np, name) for name in ("exp", "expm1", "log", "log1p", "sqrt", "isinf")}
+            inf=math.inf,
+            nan=math.nan,
+            **{name: getattr(np, name) for name in ("exp", "expm1", "log", "log1p", "sqrt", "isinf")},
         )
         constants = {"LANES": variant.lanes, "ON_GPU": True, "math": quiet}
         body = Translator(_primitives(variant.lanes), constants, lambda function: function).copy(kernel)

@@ -1,3 +1,4 @@
+import gc
 import pickle
 
 import numpy as np
@@ -9,6 +10,12 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 pytest.register_assert_rewrite("helpers")
+
+
+def pytest_collection_finish():
+    """Compiling makes many objects, and the collector would go through every test and library again for them."""
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 @pytest.fixture

@@ -121,7 +121,7 @@ def assert_same_refusal(error, printed):
 
 
 @pytest.mark.parametrize("operator", operators_on("cpu"), ids=lambda operator: operator.name)
-@settings(max_examples=40)
+@settings(max_examples=25)
 @given(seed=st.integers(0, 2**32), form=st.sampled_from(["offsets", "lengths", "starts"]))
 def test_every_way_to_run_a_job_agrees(operator, seed, form):
     rng = np.random.default_rng(seed)

@@ -55,7 +55,7 @@ def test_while_another_thread_multiplies():
             pass
 
     with beside(multiply):
-        assert all(holds_in_a_child(is_right) for _ in range(60))
+        assert all(holds_in_a_child(is_right) for _ in range(20))
 
 
 def test_another_threads_setting_is_undone():

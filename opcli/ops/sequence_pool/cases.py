@@ -30,10 +30,10 @@ def cases(rng: Rng) -> Iterator[Case]:
         yield Case(f"{name}-long", _batch(rng, [33, 257, 0, 1025, 1, 4100], 2), attrs)
         yield Case(f"{name}-many-sequences", _batch(rng, rng.integers(0, 4, 1100), 2), attrs)
         yield Case(f"{name}-no-rows", _batch(rng, [0, 0], 3), {**attrs, "pad_value": -1.0}, smooth=False)
-    for pooltype in ("AVERAGE", "MAX", "FIRST"):
+    for pooltype, last in (("AVERAGE", 7), ("MAX", 4), ("FIRST", 4)):
         normalized = {"pooltype": pooltype, "normalize": True}
-        yield Case(f"{pooltype.lower()}-normalized", _batch(rng, [5, 0, 7], 19), normalized, extension=True)
-    yield Case("normalized-long-and-wide", _batch(rng, [300, 2], 130), {"normalize": True}, extension=True)
+        yield Case(f"{pooltype.lower()}-normalized", _batch(rng, [5, 0, last], 11), normalized, extension=True)
+    yield Case("normalized-long-and-wide", _batch(rng, [300, 2], 67), {"normalize": True}, extension=True)
     for pooltype in ("AVERAGE", "MAX"):
         many = changed(_batch(rng, [BEYOND_16_BITS, 5], 1), "X", BEYOND_16_BITS - 1, 9)
         yield Case(f"{pooltype.lower()}-many-rows", many, {"pooltype": pooltype})

@@ -90,7 +90,8 @@ def test_a_kernel_never_misreads_an_array(array):
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 processors")
 def test_a_processor_without_wide_registers_or_float16():
-    chosen = "16_bit or (test_case and not file and float32 and (max-wide or sum-narrow or three-labels-f or softmax-cross-entropy:masked-f))"
+    cases = "max-wide or sum-narrow or three-labels-f or softmax-cross-entropy:masked-f"
+    chosen = f"16_bit or (test_case and not file and float32 and ({cases}))"
     command = [sys.executable, "-m", "pytest", "-q", "tests/ops/test_conformance.py", __file__, "-k", chosen]
     settings = environment(NUMBA_CPU_NAME="generic", NUMBA_CPU_FEATURES="")
     done = subprocess.run(command, cwd=ROOT, env=settings, capture_output=True, text=True)

@@ -36,6 +36,7 @@ NOT_TEXT = re.compile("vision|visual|audio|image|video|encoder|perceiver|vq|rope
 PLUMBING = re.compile(
     r"return_dict|output_(attentions|hidden_states)|use_cache|is_(encoder_)?decoder|\w+_token_(id|index)"
 )
+TEXT_SIDE = "text_config.", "decoder."  # whose settings a config may repeat at its top, and leave stale there
 MEMORY = 6 << 30  # bytes for each process
 SECONDS = 120  # for each architecture
 
@@ -102,8 +103,6 @@ def run_trial(architecture: Architecture, settings: dict[str, Any], changed: dic
         "biases": {name for name, value in tensors.items() if biases and torch.equal(value.flatten(), bias)},
     }
     saved = json.loads(model.config.to_json_string(use_diff=False))
-    if model.config.model_type != architecture.model_type:  # the class takes only the text side's settings
-        saved = {"text_config": saved}
     return Trial(changed, [saved, settings], dump, weight.detach(), bias, is_tied, names)
 
 
@@ -186,7 +185,7 @@ def with_tensors(form: Form, trials: list[Trial]) -> Form:
     if names["embeddings"] and not all(trial.is_tied for trial in trials):
         tied = sorted({TIED, *paths}, key=len)
         form = replace(form, tied=tied, defaults={**form.defaults, TIED: trials[0].is_tied})
-    for path in sorted(flattened(trials[0].configs[0]), key=lambda path: (-path.count("."), len(path))):
+    for path in sorted(flattened(trials[0].configs[0]), key=lambda path: (not path.startswith(TEXT_SIDE), len(path))):
         counts = all(lookup(trial.configs[0], path) == trial.dump.logits.shape[-1] for trial in trials)
         if counts and not form.classes and any(path in trial.changed for trial in trials):
             form = replace(form, classes=[path], defaults={**form.defaults, path: None})
@@ -218,7 +217,7 @@ def derive(architecture: Architecture) -> Form | None:
         return None
     kind = "seq2seq" if first.dump.is_seq2seq else "causal" if architecture.kind == "seq2seq" else architecture.kind
     current = flattened(first.configs[0])
-    defaults = current | flattened(transformers.AutoConfig.for_model(architecture.model_type).to_dict())
+    defaults = current | flattened(tiny_models.config_of(architecture).to_dict())
 
     def trials_of(changes: Any) -> list[Trial]:
         return [trial for _, trial in succeeding(architecture, ((settings, each) for each in changes if each))]
@@ -250,14 +249,15 @@ def is_small(architecture: Architecture, settings: dict[str, Any]) -> bool:
         return False
 
 
-def derive_apart(architecture: Architecture) -> Form | None:
+def derive_apart(architecture: Architecture) -> tuple[Architecture, Form | None]:
     """In a process of its own, whose memory and time are limited."""
     resource.setrlimit(resource.RLIMIT_DATA, (MEMORY, MEMORY))
     try:
-        return derive(architecture)
+        architecture = tiny_models.as_saved(architecture)
+        return architecture, derive(architecture)
     except Exception as error:
         print(f"{architecture.name}: {error!r:.150}", file=sys.stderr)
-        return None
+        return architecture, None
 
 
 def grouped(forms: dict[tuple[str, str], dict[str, Any]]) -> str:
@@ -288,9 +288,10 @@ def main() -> int:
     with multiprocessing.get_context("fork").Pool(os.cpu_count(), maxtasksperchild=1) as pool:
         for architecture, pending in [(each, pool.apply_async(derive_apart, [each])) for each in chosen]:
             pending.wait(SECONDS)
-            if pending.ready() and (form := pending.get()):
+            saved, form = pending.get() if pending.ready() else (architecture, None)
+            if form:
                 fields = {name: value for name, value in asdict(form).items() if value and value != plain[name]}
-                new[architecture[:2]] = fields
+                new[saved[:2]] = fields
             else:
                 print(f"{architecture.name} is left out: no tiny model of it runs", flush=True)
     differing = sorted(key for key in old.keys() | new.keys() if old.get(key) != new.get(key))

@@ -65,35 +65,46 @@ def architectures() -> list[Architecture]:
     return sorted(found.values())
 
 
-def _small(config: Any, fallback: dict[str, Any], is_decoder: bool) -> dict[str, Any]:
+def config_of(architecture: Architecture, **settings: Any) -> Any:
+    if architecture.model_type in transformers.CONFIG_MAPPING:
+        return transformers.AutoConfig.for_model(architecture.model_type, **settings)
+    return getattr(transformers, architecture.name).config_class(**settings)
+
+
+def as_saved(architecture: Architecture) -> Architecture:
+    """A class that takes only the text side of its model type's settings saves them under a type of their own."""
+    config = config_of(architecture)
+    own = getattr(transformers, architecture.name).config_class
+    is_text_side = not isinstance(config, own) and isinstance(config.get_text_config(), own)
+    return architecture._replace(model_type=own.model_type) if is_text_side else architecture
+
+
+def _small(config: Any, fallback: dict[str, Any], is_decoder: bool, fills: bool) -> dict[str, Any]:
+    """Unless it `fills` them, sizes that are None stay so."""
     changes: dict[str, Any] = {}
     for name, value in config.to_dict().items():
         if isinstance(part := vars(config).get(name), transformers.PreTrainedConfig):
-            changes[name] = {"model_type": part.model_type} | _small(part, fallback, is_decoder)
+            changes[name] = {"model_type": part.model_type} | _small(part, fallback, is_decoder, fills)
         elif name in fallback:
             changes |= {} if fallback[name] is None else {name: fallback[name]}
         elif name == "is_decoder" and is_decoder:
             changes[name] = True
-        elif not isinstance(value, bool | str | list) or name.endswith("token_id"):
+        elif name.endswith("token_id") or type(value) is int or (value is None and fills):
             changes.update((name, size) for pattern, size in SIZES if re.fullmatch(pattern, name))
     return changes
 
 
 def small_settings(architecture: Architecture) -> list[dict[str, Any]]:
     """Settings to try, in order."""
-    config = transformers.AutoConfig.for_model(architecture.model_type)
+    config = config_of(architecture)
     is_decoder = architecture.kind == "causal" and not getattr(config, "is_encoder_decoder", False)
-    return [_small(config, fallback, is_decoder) for fallback in FALLBACKS]
+    return [_small(config, fallback, is_decoder, fills) for fills in (True, False) for fallback in FALLBACKS]
 
 
 @torch.no_grad()
 def build(architecture: Architecture, settings: dict[str, Any]) -> Any:
     """Each parameter is moved off its first value, so that no bias is 0 and no norm's weight is 1."""
-    config = transformers.AutoConfig.for_model(architecture.model_type, **copy.deepcopy(settings))
-    model_class = getattr(transformers, architecture.name)
-    if not isinstance(config, model_class.config_class):
-        config = config.get_text_config()
-    model = model_class(config).eval()
+    model = getattr(transformers, architecture.name)(config_of(architecture, **copy.deepcopy(settings))).eval()
     biases = [buffer for name, buffer in model.named_buffers() if name.endswith("logits_bias")]
     for tensor in (*model.parameters(), *biases):
         tensor += torch.randn_like(tensor) / (2 if len(tensor.shape) == 2 and len(tensor) >= CLASSES else 8)

@@ -32,7 +32,11 @@ def quick(here, monkeypatch):
 
 @pytest.mark.parametrize("peer", PEERS)
 def test_the_suite_has_every_operator_and_the_peers_agree(peer):
-    rows = cli("bench", *TINY, "--classes", 90, "--width", 20, "--against", peer, "--eager", "--json").json["rows"]
+    report = cli("bench", *TINY, "--classes", 90, "--width", 20, "--against", peer, "--eager", "--json").json
+    rows = report["rows"]
+    assert report["against"][peer]["rows"] == sum(
+        peer in row["peers"] and "top-k" not in row["operator"] for row in rows
+    )
     wanted = {
         (op.name, direction)
         for op in ops.operators()

@@ -80,6 +80,13 @@ def test_carried_columns_keep_to_their_rows_in_any_groups(seed, by_sequence, is_
     assert not by_sequence or found["SequenceRows"] == list(map(len, listed)) == list(map(len, found["Loss"]))
 
 
+def test_as_many_documents_as_rows_are_not_taken_for_them():
+    logits = pa.array([[], [[0.0, 1, 2]] * 2], pa.list_(pa.list_(pa.float32(), 3)))
+    pq.write_table(pa.table({"doc": [7, 8], "logits": logits, "labels": [[], [2, 1]]}), "in.parquet")
+    found = table(SCE, "in.parquet", "--no-shift", "--outputs", "Loss", "--carry", "doc", "--carry", "labels")
+    assert (found["doc"], found["labels"]) == ([8, 8], [2, 1])
+
+
 def test_text_and_tensors_are_carried_from_any_format():
     texts = ["naïve", "<b>"]
     with h5py.File(save("in.h5", BATCH | {"ids": [7, 8]}), "r+") as file:

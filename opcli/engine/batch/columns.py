@@ -43,11 +43,8 @@ def _places(prepared: Prepared, is_by_sequence: bool) -> Iterator[tuple[int, Pla
     yield job.rows, BY_ROW
     # Packed documents lie within the rows of a batch, or within the lists of a table.
     data = inputs.stored.get(bound.program.operator.inputs[0].name)
-    stored = (
-        checked_levels("", job.rows, [(level, Form.OFFSETS) for level in data.lod])
-        if data and len(job.lead) == 1
-        else []
-    )
+    lists = data.lod if data and len(job.lead) == 1 else []
+    stored = checked_levels("", job.rows, [(level, Form.OFFSETS) for level in lists])
     for chain in levels, _axes(job.lead), stored[::-1]:
         yield from ((level.sequences, Place(True, chain[: at + 1])) for at, level in enumerate(chain))
 
@@ -76,16 +73,28 @@ def _by_row(prepared: Prepared, name: str) -> Values | None:
     except NotNumbers:
         return None
     for each in (source, source.ragged()) if source else ():
-        if each.shape[: len(lead)] == lead:
+        if each.shape[: len(lead)] == lead and (len(lead) > 1 or each.lod):
             return Values.of(each.merged(len(lead)))
     return None
+
+
+def _is_beside_lists(prepared: Prepared, name: str) -> bool:
+    """Whether it is a column of the table in which the data is a list column, and so has a value for each list."""
+    inputs = prepared.inputs
+    data = prepared.bound.program.operator.inputs[0].name
+    found = _holder(prepared, name)
+    is_listed = data in inputs.members and inputs.stored[data].storage == "column" and bool(inputs.stored[data].lod)
+    return is_listed and found is not None and found[0] is inputs.members[data].container
 
 
 def _carried(prepared: Prepared, name: str, is_by_sequence: bool) -> tuple[Place, Values]:
     values = _values(prepared, name)
     places = list(_places(prepared, is_by_sequence))
+    if _is_beside_lists(prepared, name):
+        places.remove((prepared.bound.job.rows, BY_ROW))
     place = next((place for count, place in places if count == values.rows), None)
-    if (place is None or place.groups) and (by_row := _by_row(prepared, name)) and by_row.rows != values.rows:
+    by_row = _by_row(prepared, name) if place is None or place.groups else None
+    if by_row:
         return BY_ROW, by_row
     if place is None:
         counts = " or ".join(f"{count:,}" for count in sorted({count for count, _ in places}))

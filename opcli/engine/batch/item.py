@@ -119,13 +119,11 @@ def _writing(prepared: Prepared, path: Path | None, stamp: str) -> Iterator[Sink
         if path and output.state(path) != found:
             output.check_target(path, [version.path for version in versions], prepared.bound.request.force)
 
-    with (
-        output.writing(path, _contents(prepared, path, stamp), check)
-        if path
-        else contextlib.nullcontext(Sink({})) as sink
-    ):
-        yield sink
-    if not path:
+    if path:
+        with output.writing(path, _contents(prepared, path, stamp), check) as sink:
+            yield sink
+    else:
+        yield Sink({})
         check()
 
 

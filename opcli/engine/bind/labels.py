@@ -92,6 +92,7 @@ class Labels:
         self._operator = operator = binding.request.operator
         self._ignored = settings.get(IGNORE_INDEX.name, Setting(IGNORE_INDEX.default, "")).value
         self._kind = kind
+        self._relations: dict[Member, Relation] = {}
         self._are_hard = bool(operator.label) and not (operator.soft_labels and settings[operator.soft_labels].value)
         self.shift = settings[SHIFT.name]
         data = self._members.get(operator.inputs[0].name)
@@ -136,8 +137,10 @@ class Labels:
             return None
         if tokens == self._ids:
             return Relation.SAME
-        masks = [self._members[MASK.name]] if MASK.name in self._members else []
-        return self._binding.probe(partial(_relation, self._ignored), tokens, self._ids, *masks)
+        if tokens not in self._relations:
+            masks = [self._members[MASK.name]] if MASK.name in self._members else []
+            self._relations[tokens] = self._binding.probe(partial(_relation, self._ignored), tokens, self._ids, *masks)
+        return self._relations[tokens]
 
     def _choose_mask(self, data: Member) -> None:
         """The attention_mask belongs to the input ids, which in an encoder and decoder are not the labels."""

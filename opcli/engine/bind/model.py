@@ -1,6 +1,5 @@
 """What a job takes from a model's folder: the one that `--model` names, or the one that W lies in."""
 
-import json
 from pathlib import Path
 from typing import Any
 
@@ -30,11 +29,13 @@ class Taken:
 
     def read(self, path: Path) -> Any:
         """A JSON file's content, or None if it is not there."""
-        if not path.is_file():
+        from opcli.storage.listing import read_json
+
+        if (found := read_json(path)) is None:
             return None
-        with reading(str(path)):
-            self.files.add(Version(path))
-            return json.loads(path.read_bytes())
+        version, content = found
+        self.files.add(version)
+        return content
 
 
 def _named_folder(binding: Binding, option: str) -> Path | None:

@@ -32,10 +32,9 @@ def torch_divergence(torch: Any, own: Any, target: Any) -> Any:
 
 
 def with_torch(torch: Any, t: dict[str, Any], attrs: Attrs) -> Peer | None:
+    wide = torch.promote_types(t["Logits"].dtype, torch.float32)
+
     def forward() -> Any:
-        return torch_divergence(torch, t["Logits"].float(), t["TargetLogits"].float())
+        return torch_divergence(torch, t["Logits"].to(wide), t["TargetLogits"].to(wide))
 
-    def in_their_type() -> Any:
-        return torch_divergence(torch, t["Logits"], t["TargetLogits"])
-
-    return Peer(forward if t["Logits"].itemsize == 2 else in_their_type) if is_plain(t, attrs) else None
+    return Peer(forward) if is_plain(t, attrs) else None

@@ -62,8 +62,11 @@ def _launch(plan: Plan) -> tuple[Kernel, int, int, int]:
     width = _width(plan)
     is_max = plan.attrs["pooltype"] == "MAX"
     lane_bytes = plan.dtype.itemsize + (8 if is_max else 0)
-    lanes = strip_lanes(width, lane_bytes), strip_lanes(min(width, 2 * LANES), lane_bytes)
-    return maximum if is_max else add, width * plan.dtype.itemsize + 64, *lanes
+    # A masked load fetches every line that its vector spans, which for a row of a table is one miss more.
+    is_narrow = "Ids" in plan and width <= LANES // 2 and not is_max
+    fitting = LANES // 2 if is_narrow else strip_lanes(width, lane_bytes)
+    common = strip_lanes(min(width, 2 * LANES), lane_bytes)
+    return maximum if is_max else add, width * plan.dtype.itemsize + 64, fitting, common
 
 
 class Forward(passes.Forward):
@@ -79,8 +82,8 @@ class Forward(passes.Forward):
         return native.call(has_piece, 0, cut.slots, (cut,)) != native.DONE
 
     def reduce(self, rows: Rows, cut: Cut, rule: Rule, out: Pooled, pieces: Pooled) -> None:
-        kernel, row_bytes, widest, common = self.plan.kept[_launch]
-        lanes = widest if cut.rows * row_bytes >= WORTH_COMPILING else common
+        kernel, row_bytes, fitting, common = self.plan.kept[_launch]
+        lanes = fitting if cut.rows * row_bytes >= WORTH_COMPILING else common
         self.launcher.run(kernel, cut.rows + len(out.values), row_bytes, rows, cut, rule, out, lanes=lanes)
         if pieces.owners is not None:
             self.launcher.run(kernel, cut.slots, cut.tile * row_bytes / 2, rows, cut, rule, pieces, lanes=lanes)

@@ -11,8 +11,9 @@ from opcli.kernels.primitives import prefetch, prefetch_vector, present
 from opcli.ops.sequence_pool.rows import Cut, Pooled, Rows, claim, source
 
 LOOKUPS = 32  # rows of a table that are on their way at a time
-UNCACHED = 64 << 20  # bytes of a table that no cache holds much of
+LOOKED_UP = 16 << 10  # and their most bytes, well within the first-level cache
 AHEAD = 4096  # bytes
+FEW_LANES = 48  # up to here, reading a row of padding costs less than a wrong guess of the branch that skips it
 
 
 def _first_sequence(cut: Cut, item: int) -> int:
@@ -53,20 +54,24 @@ def lie_outside(begin: int, end: int, cut: Cut) -> bool:
 
 def rows_ahead(rows: Rows, end: int) -> int:
     """How many rows ahead to prefetch, up to the row `end`."""
+    strip = LANES * rows.values.itemsize
     if present(rows.ids):
-        return LOOKUPS if end + LOOKUPS <= len(rows.ids) else 0
-    return max(AHEAD // (LANES * rows.values.itemsize), 2)
+        return min(LOOKED_UP // strip, LOOKUPS) if end + LOOKUPS <= len(rows.ids) else 0
+    return max(AHEAD // strip, 8)
 
 
 def fetch(rows: Rows, r: int, ahead: int, c: int) -> None:
     """Start to fetch a strip of a later row."""
     x = rows.values
-    if not present(rows.ids) and LANES == 16:  # the rows follow one another, and each has at most a vector
-        prefetch_vector(x, r, AHEAD // x.itemsize)
-        return
     row = r + ahead
     if present(rows.ids):
-        row = source(rows, row) if present(rows.lookup.held) else rows.ids[row]
-    prefetch_vector(x, row, c)
-    if present(rows.ids) and len(x) * x.shape[1] * x.itemsize > UNCACHED:  # the row may reach into one more line
-        prefetch(x, row, min(c + LANES, x.shape[1]) - 1)
+        if present(rows.is_far):
+            row = source(rows, row) if present(rows.lookup.held) else rows.ids[row]
+            prefetch_vector(x, row, c)
+            prefetch(x, row, min(c + LANES, x.shape[1]) - 1)  # the row may reach into one more line
+    elif LANES == 16:  # the rows follow one another, and each has at most a vector
+        prefetch_vector(x, r, AHEAD // x.itemsize)
+    elif present(rows.mask) and LANES > FEW_LANES:
+        prefetch_vector(x, row if rows.mask[min(row, len(x) - 1)] else r, c)
+    else:
+        prefetch_vector(x, row, c)

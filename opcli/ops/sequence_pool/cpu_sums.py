@@ -1,6 +1,6 @@
 """The CPU's loop for SUM, AVERAGE and SQRT.
 
-A strip of columns is added up in registers, in the job's own type, over a band of rows. A longer sequence's bands are
+A strip of columns is added up in registers, in the job's own type. A long sequence is cut into bands, which are
 added in float64, so nothing drifts. A sum that is not finite is taken again in float64, so nothing overflows on the
 way. The bits depend on the sequence alone, and not on the strips.
 """
@@ -28,11 +28,11 @@ from opcli.kernels.primitives import (
     where,
 )
 from opcli.kernels.tables import locate
-from opcli.ops.sequence_pool.cpu_items import AHEAD, fetch, lie_outside, results_of, rows_ahead, rows_of
+from opcli.ops.sequence_pool.cpu_items import AHEAD, FEW_LANES, fetch, lie_outside, results_of, rows_ahead, rows_of
 from opcli.ops.sequence_pool.rows import BAD, Cut, Pooled, Rows, Rule, divisor, source
 
-BAND = 32  # rows
-FEW_LANES = 48  # up to here, reading a row of padding costs less than a wrong guess of the branch that skips it
+SHORT = 128  # rows that are added up in one go
+BAND = 32  # rows of a longer sequence
 
 
 def _add_rows(rows: Rows, top: int, bottom: int, c: int) -> tuple[Vector, int]:
@@ -132,7 +132,7 @@ def add(start: int, stop: int, rows: Rows, cut: Cut, rule: Rule, out: Pooled) ->
                 begin, end = rows_of(i, cut, out)
                 if lie_outside(begin, end, cut):
                     return i
-                if end - begin <= BAND:
+                if end - begin <= SHORT:
                     total, count = _add_rows(rows, begin, end, c)
                     pooled = cast(total, out.values)
                     if roots:

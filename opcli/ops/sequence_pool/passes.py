@@ -31,6 +31,7 @@ from opcli.ops.sequence_pool.rows import (
     source,
 )
 
+NEAR = 2 << 20  # bytes of a table that gains nothing from prefetching
 NOWHERE = 2**62
 NOT_POOLED = Pooled(None)
 
@@ -159,8 +160,11 @@ def route(s: int, rows: Rows, cut: Cut, index: Matrix, last: bool, dy: Matrix, d
     return bad
 
 
-def _lookup(plan: Plan) -> tuple[int, RowIndex]:
-    return NO_PADDING if plan.attrs["padding_idx"] is None else plan.attrs["padding_idx"], RowIndex(plan["R"])
+def _lookup(plan: Plan) -> tuple[int, RowIndex, bool | None]:
+    """The last fields of `Rows`."""
+    padding = NO_PADDING if plan.attrs["padding_idx"] is None else plan.attrs["padding_idx"]
+    size = plan["R"] * plan["D"] * plan.inputs["W"].dtype.itemsize
+    return padding, RowIndex(plan["R"]), True if size > NEAR and not plan.grad else None
 
 
 def _rule(plan: Plan) -> Rule | None:
@@ -181,12 +185,11 @@ class Pooling(Pass[Any]):
     def rows(self, block: Block) -> Rows:
         if "Ids" not in block:
             return Rows(block.get("X"), block.get("Mask"))
-        padding, whole = self.plan.kept[_lookup]
+        padding, whole, is_far = self.plan.kept[_lookup]
         if self.job.table_rows and not self.lookup:
             self.lookup = row_index(self.launcher, self.job.table_rows.get("W"), whole.height)
-        return Rows(
-            block.get("W"), block.get("Mask"), block["Ids"], block.get("Weights"), padding, self.lookup or whole
-        )
+        lookup = self.lookup or whole
+        return Rows(block.get("W"), block.get("Mask"), block["Ids"], block.get("Weights"), padding, lookup, is_far)
 
     def cut(self, block: Block, tile: int = 1, longest: int = NOWHERE) -> Cut:
         rows = len(block.rows)

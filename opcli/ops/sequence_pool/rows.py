@@ -28,6 +28,8 @@ class Rows(NamedTuple):
     weights: Matrix = None
     padding: int = NO_PADDING
     lookup: RowIndex = RowIndex(0)
+    is_far: bool | None = None
+    """True if the table is too large for a core's own cache, and else None. So it is known at compile time."""
 
 
 class Cut(NamedTuple):

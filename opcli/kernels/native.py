@@ -40,7 +40,8 @@ def _linker() -> tuple[Any, Any, tuple[str, ...]]:
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
     host = binding.get_process_triple(), binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten()
-    return binding, binding.create_lljit_compiler(), (__version__, np.__version__.partition(".")[0], *host)
+    jit = binding.create_lljit_compiler(use_jit_link=True)  # which keeps a kernel's constants near its code
+    return binding, jit, (__version__, np.__version__.partition(".")[0], *host)
 
 
 def has_feature(name: str) -> bool:

@@ -10,13 +10,14 @@ from numba.core.compiler_lock import global_compiler_lock
 from opcli.kernels.compiler import copies, functions, lanes, memory, strips, threads
 from opcli.kernels.compiler.entry import entry_module
 from opcli.kernels.compiler.matrix import numba_type
+from opcli.kernels.compiler.numba_internals import InlinedOnly, object_library
 from opcli.kernels.signature import Kernel, Translator, TupleType, takes_range
 
 
 def _inlined(function: Kernel) -> Any:
     """No `fastmath`, so NaN and infinities behave, and sums keep the order in which they are written."""
     options = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True, "no_rewrites": True}
-    return numba.njit(forceinline=True, no_cpython_wrapper=True, **options)(function)
+    return numba.njit(forceinline=True, no_cpython_wrapper=True, pipeline_class=InlinedOnly, **options)(function)
 
 
 @cache
@@ -42,9 +43,8 @@ def object_code(kernel: Kernel, described: tuple[Any, ...], count: int) -> bytes
     flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = flags.no_rewrites = flags.forceinline = True
     flags.nrt = False
     flags.error_model = "numpy"
-    library = context.codegen().create_library(kernel.__name__)
+    library = object_library(kernel.__name__)
     ranged = takes_range(kernel)
-    library.enable_object_caching()
     args = (*[types.int64] * (2 if ranged else 1), *(numba_type(each, count) for each in described))
     with global_compiler_lock:
         compiled = compiler.compile_extra(
@@ -52,5 +52,4 @@ def object_code(kernel: Kernel, described: tuple[Any, ...], count: int) -> bytes
         )
         library.add_ir_module(entry_module(context, compiled, TupleType(tuple, described), count))
         library.get_function(compiled.fndesc.llvm_func_name).linkage = "internal"  # so that only the inlined copy stays
-        library.finalize()
-        return bytes(library._get_compiled_object())
+        return bytes(library.emit_native_object())

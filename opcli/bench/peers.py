@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opcli.checks.problem import Problem
-from opcli.devices.torch_internals import allow_repeated_backward
 from opcli.errors import InputError
 from opcli.host import Array
 from opcli.ops.tensors import Kind
@@ -65,7 +64,8 @@ def with_torch(problem: Problem, grad: bool, threads: int, device: str, compiles
     """Each way that the operator's folder knows. A 16-bit job is computed in 16 bits, which favours PyTorch."""
     import torch
 
-    from opcli.torch import as_tensor
+    from opcli.devices.torch_internals import allow_repeated_backward
+    from opcli.torch.call import as_tensor
 
     torch.set_num_threads(threads)
     allow_repeated_backward()

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from opcli.devices.gpu import out_of_memory
-from opcli.devices.torch_internals import current_stream
 from opcli.errors import InputError
 from opcli.host import DType, arithmetic_dtype
 from opcli.kernels import Fault
@@ -60,7 +59,10 @@ def adopt(tensors: Mapping[str, Any]) -> tuple[dict[str, Any], StreamLauncher | 
             if not value.is_contiguous():
                 raise _not_contiguous(name)
             ordinal = value.get_device()
-            current = current_stream(torch, ordinal) if current is None else current
+            if current is None:
+                from opcli.devices.torch_internals import current_stream
+
+                current = current_stream(ordinal)
             card = open_card(ordinal) if ordinal else open_card()
             value = DeviceArray(value.data_ptr(), tuple(value.shape), _dtype_of(value.dtype), value, card, current)
         elif type(value) is not DeviceArray:

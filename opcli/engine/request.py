@@ -22,6 +22,8 @@ class Request:
     flags: Mapping[str, Any] = field(default_factory=dict)
     """Attributes that the user gave."""
     outputs: tuple[str, ...] | None = None
+    also: tuple[str, ...] = ()
+    """Results besides `outputs` or, without those, besides the forward pass's usual ones."""
     bindings: tuple[str, ...] = ()
     """NAME=SOURCE"""
     supplements: tuple[str, ...] = ()
@@ -40,6 +42,10 @@ class Request:
     """The extension of an output whose name is not given."""
     uint16: str | None = None
     """What uint16 data stands for: bfloat16 or integer."""
+    narrows: bool = False
+    """A gradient that goes by rows keeps its input's 16-bit type."""
+    always_packed: bool = False
+    """Position ids give a LoD even if they never fall back, so no value decides which results there are."""
 
     def __post_init__(self) -> None:
         operator, grad = ops.find(self.name)

@@ -1,8 +1,8 @@
 """The operations that kernels may use besides arithmetic. These are declarations: each device supplies the bodies.
 
-Reading an array, as `x[i, j]` or with a load, widens float16 and bfloat16 to float32. Nothing checks bounds, and
-a negative index does not wrap around. `x[i]` counts through all the entries, row by row. A scalar beside a vector takes
-the vector's type.
+Reading an array, as `x[i, j]` or with a load, widens float16 and bfloat16 to float32, and writing one rounds. Nothing
+checks bounds, and a negative index does not wrap around. `x[i]` counts through all the entries, row by row. A scalar
+beside a vector takes the vector's type.
 """
 
 from typing import Any, TypeAlias
@@ -72,7 +72,7 @@ def store_strip(array: Matrix, row: int, column: int, value: Any, stop: int) -> 
 
 
 def stream(array: Matrix, row: int, column: int, value: Any) -> None:
-    """As `store_whole`, past the cache, so that the line is not read first. The address is a multiple of 64."""
+    """As `store_whole`, past the cache, so that the line is not read first. It begins at `until_aligned`."""
 
 
 def until_aligned(array: Matrix, row: int, column: int) -> Any:

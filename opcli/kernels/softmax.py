@@ -5,7 +5,7 @@ loss is then log1p(rest) plus a difference, which keeps its digits however confi
 """
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from opcli.kernels.primitives import (
     cast,
     exchange,
     exp_nonpositive,
+    fma,
     largest,
     load,
     load_whole,
@@ -161,34 +162,37 @@ def summary(x: Matrix, i: int) -> tuple[Any, Any]:
     return _summary_in_parts(x, i)
 
 
-def scaled_softmax(x: Matrix, i: int, top: Any, scale: Any, dx: Matrix) -> None:
-    """dx[i] = exp(x[i] − top) · scale. `dx` may be `x`."""
+def _scaled(logits: Vector, form: Any) -> Vector:
+    top, scale, less = form
+    return fma(exp_nonpositive(logits - top), scale, -less)
+
+
+def scaled_softmax(x: Matrix, i: int, top: Any, scale: Any, less: Any, dx: Matrix) -> None:
+    """dx[i] = exp(x[i] − top) · scale − less. `dx` may be `x`."""
     real = type_of(x)
     width = x.shape[1]
-    peak = cast(top, x)
-    factor = cast(scale, x)
+    form = cast(top, x), cast(scale, x), cast(less, x)
     if ON_GPU:
         begin, end = _aligned_columns(x, i)
         last = begin + ((end - begin) // LANES - 1 - rank()) * LANES
         for c in range(last, begin - 1, -team() * LANES):  # backwards, as the end of the row is still in the cache
-            store_whole(dx, i, c, exp_nonpositive(load_whole(x, i, c) - peak) * factor)
+            store_whole(dx, i, c, _scaled(load_whole(x, i, c), form))
         for k in range(rank(), begin + width - end, team()):
             c = k if k < begin else end + k - begin
-            dx[i, c] = math.exp(x[i, c] - real(top)) * real(scale)
+            dx[i, c] = math.exp(x[i, c] - real(top)) * real(scale) - real(less)
     else:
         for c in range(0, width, LANES):
-            store(dx, i, c, exp_nonpositive(load(x, i, c, top) - peak) * factor)
+            store(dx, i, c, _scaled(load(x, i, c, top), form))
 
 
-def _streamed_softmax(x: Matrix, i: int, top: Any, scale: Any, dx: Matrix) -> None:
+def _streamed_softmax(x: Matrix, i: int, top: Any, scale: Any, less: Any, dx: Matrix) -> None:
     """As `scaled_softmax`, past the cache. Every entry goes through the same vector code, wherever `dx` lies."""
-    peak = cast(top, x)
-    factor = cast(scale, x)
+    form = cast(top, x), cast(scale, x), cast(less, x)
     last = x.shape[1] - LANES
-    for c in (0, last):
-        store_whole(dx, i, c, exp_nonpositive(load_whole(x, i, c) - peak) * factor)
+    for c in (0, LANES, last):
+        store_whole(dx, i, c, _scaled(load_whole(x, i, c), form))
     for c in range(until_aligned(dx, i, 0), last + 1, LANES):
-        stream(dx, i, c, exp_nonpositive(load_whole(x, i, c) - peak) * factor)
+        stream(dx, i, c, _scaled(load_whole(x, i, c), form))
 
 
 def mean_of(x: Matrix, i: int) -> float:
@@ -218,10 +222,18 @@ def softmax_loss(i: int, x: Matrix, targets: Targets, loss: Matrix) -> bool:
     return count == BAD
 
 
-def softmax_gradient(
-    i: int, x: Matrix, targets: Targets, dy: Matrix, at_labels: Matrix, dx: Matrix, apart: bool
-) -> bool:
-    """`at_labels` [N, NT] is scratch. `dx` is `x` itself, or else lies `apart` from it."""
+class Slopes(NamedTuple):
+    dy: Matrix
+    at_labels: Matrix
+    """Scratch [N, NT], which gets the gradient at the labels."""
+    dx: Matrix
+    is_apart: bool = False
+    """`dx` is not the logits themselves."""
+    smoothing: float = 0.0
+
+
+def softmax_gradient(i: int, x: Matrix, targets: Targets, slopes: Slopes) -> bool:
+    dy, at_labels, dx, is_apart, smoothing = slopes
     count = counted_labels(targets, i, x.shape[1])
     labels = targets.labels
     real = type_of(x)
@@ -230,6 +242,8 @@ def softmax_gradient(
         return count == BAD
     top, rest = summary(x, i)
     scale = dy[i, 0] / (real(1) + rest)
+    moved = dy[i, 0] * smoothing if smoothing else 0.0  # from the labels to all the classes
+    less = moved / x.shape[1]
     for t in range(rank(), labels.shape[1], team()):
         if labels[i, t] != targets.ignored:
             times = 0
@@ -237,12 +251,13 @@ def softmax_gradient(
                 times += labels[i, other] == labels[i, t]
             # softmax − share, in an order that does not cancel where the softmax is nearly 1
             share = times / count
-            at_labels[i, t] = (math.exp(x[i, labels[i, t]] - top) - share - share * rest) * scale
+            plain = (math.exp(x[i, labels[i, t]] - top) - share - share * rest) * scale
+            at_labels[i, t] = plain + (moved * share - less)
     team_barrier()  # so that the labels' logits are read before `dx`, which may be `x`, is written
-    if not ON_GPU and apart and x.shape[1] >= PART:
-        _streamed_softmax(x, i, top, scale, dx)
+    if not ON_GPU and is_apart and x.shape[1] >= PART:
+        _streamed_softmax(x, i, top, scale, less, dx)
     else:
-        scaled_softmax(x, i, top, scale, dx)
+        scaled_softmax(x, i, top, scale, less, dx)
     team_barrier()  # so that no thread's softmax overwrites the labels' entries
     for t in range(labels.shape[1] if rank() == 0 else 0):
         if labels[i, t] != targets.ignored:

@@ -47,6 +47,7 @@ LOSS_MASK = replace(
 )
 SEQUENCE_LOSS = Tensor("SequenceLoss", "B 1", "each sequence's sum, in float64", role=Role.SEQUENCE, optional=True)
 SEQUENCE_ROWS = Tensor("SequenceRows", "B 1", "its rows that count", Kind.INDEX, Role.SEQUENCE, optional=True)
+COUNTED = Tensor("Counted", "N 1", "1 for a row that counts", Kind.INDEX, optional=True, on_request=True)
 LABEL = Tensor(
     "Label",
     "N 1",
@@ -95,7 +96,11 @@ def _with_padding(infer: Callable[[Specs], Inferred], loss: str, targets: tuple[
         by_sequence=shift,
         ahead=(*targets, MASK.name, LOSS_MASK.name) if shift else (),
         before=(Node("FindTargets", (*targets, MASK.name, LOSS_MASK.name), (), PADDING), *inferred.before),
-        after=(*inferred.after, Node("SequenceSums", (loss,), sums, PADDING, add_pieces)),
+        after=(
+            *inferred.after,
+            Node("SequenceSums", (loss,), sums, PADDING, add_pieces),
+            Node("MarkCounted", (loss,), (COUNTED.name,), PADDING),
+        ),
     )
 
 
@@ -107,7 +112,7 @@ def as_loss(operator: Operator) -> Operator:
     return replace(
         operator,
         inputs=(replace(data, lod=slice(None)), *inputs, MASK, LOSS_MASK),
-        outputs=(replace(loss, lod=slice(None)), *outputs, SEQUENCE_LOSS, SEQUENCE_ROWS),
+        outputs=(replace(loss, lod=slice(None)), *outputs, SEQUENCE_LOSS, SEQUENCE_ROWS, COUNTED),
         attributes=(*operator.attributes, *([IGNORE_INDEX] if targets else []), SHIFT),
         mirrored=SOFTMAX_SETTINGS,
         differentiated=loss.name,

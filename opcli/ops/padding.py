@@ -11,7 +11,7 @@ from opcli.kernels.scalars import last_at_most, team_sum
 from opcli.kernels.signature import Kernel
 from opcli.kernels.targets import Targets, counts
 from opcli.ops.job import Block, Job, Pass, refuse_first
-from opcli.ops.losses import IGNORE_INDEX, LOSS_MASK, SEQUENCE_LOSS, SEQUENCE_ROWS, SHIFT
+from opcli.ops.losses import COUNTED, IGNORE_INDEX, LOSS_MASK, SEQUENCE_LOSS, SEQUENCE_ROWS, SHIFT
 from opcli.ops.metrics import CORRECT, RANK
 from opcli.ops.tensors import MASK, Kind, Role
 
@@ -86,6 +86,15 @@ def on_host(job: Job, given: Block) -> Block:
         if name in block and slot.tensor.role is Role.ROW and len(block[name]) != rows:
             block[name] = np.concatenate([block[name], np.zeros((1, slot.width), block[name].dtype)])[:rows]
     return block
+
+
+def mark_counted(i: int, targets: Targets, out: Matrix) -> None:
+    out[i, 0] = counts(targets, i)
+
+
+class MarkCounted(Pass[Launcher]):
+    def __call__(self, block: Block) -> None:
+        self.launcher.run(mark_counted, len(block.rows), 16, block.targets, block[COUNTED.name])
 
 
 def _rows_of(s: int, offsets: Matrix, first: int, count: int) -> tuple[int, int]:

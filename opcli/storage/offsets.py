@@ -190,6 +190,7 @@ def checked_levels(owner: str, rows: int, stored: Sequence[tuple[Source, Form]])
     levels: list[Offsets] = []
     for source, form in reversed(stored):
         level = Offsets(source, form, levels[0].sequences if levels else rows)
-        level.check(owner, f"sequences of {levels[0].label.rpartition(': ')[2]}" if levels else f"rows of {owner}")
+        if source.has_values:
+            level.check(owner, f"sequences of {levels[0].label.rpartition(': ')[2]}" if levels else f"rows of {owner}")
         levels.insert(0, level)
     return levels

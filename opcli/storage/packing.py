@@ -22,13 +22,13 @@ def _falls(positions: Source, mask: Source | None, offsets: Array) -> Iterator[A
         yield rows[at + 1][offsets.searchsorted(rows[at], "right") == offsets.searchsorted(rows[at + 1], "right")]
 
 
-def documents(positions: Source, mask: Source | None, sequences: Sequences) -> Array | None:
-    """The sequences' offsets, with one more wherever the positions fall back. It is None if they never do."""
+def documents(positions: Source, mask: Source | None, sequences: Sequences, always: bool) -> Array | None:
+    """The sequences' offsets, and one wherever the positions fall back; or None if none does, unless `always`."""
     positions = flat(positions)
     falls: list[Array] = []
     for _, offsets in sequences.windows():
         falls += (found for found in _falls(positions, mask and flat(mask), offsets) if len(found))
     positions.verify()
-    if not falls:
+    if not (falls or always):
         return None
     return np.sort(np.concatenate([[0], *falls, *(offsets[1:] for _, offsets in sequences.windows())]))

@@ -96,6 +96,8 @@ class Source:
     is_direct = True
     """A read gives the bytes where they lie, and makes no copy."""
     storage = "contiguous"
+    has_values = True
+    """If not, it stands for a tensor of which only the shape and the type are known, and reads as zeros."""
 
     def __init__(self, label: str, shape: Sequence[int], dtype: DType) -> None:
         check_type(label, dtype)

@@ -48,7 +48,7 @@ def test_pytorchs_stream_handle_and_donated_buffers(monkeypatch):
     from opcli.devices import torch_internals
 
     if torch.cuda.is_available():
-        assert torch_internals.current_stream(torch, 0) == torch.cuda.current_stream(0).cuda_stream
+        assert torch_internals.current_stream(0) == torch.cuda.current_stream(0).cuda_stream
     stubs = Path(torch.__file__).with_name("_C") / "__init__.pyi"  # a build for the CPU only declares it
     assert "def _cuda_getCurrentRawStream(" in stubs.read_text()
     monkeypatch.setattr(config, "donated_buffer", True)

@@ -34,6 +34,12 @@ static float from_half(uint16_t bits) {
     size = exponent < 31 ? size : fraction ? __builtin_nanf("") : __builtin_inff();
     return bits >> 15 ? -size : size;
 }
+static uint16_t to_half(float value) {
+    double size = fabs(value);
+    int exponent = size < exp2(-14) ? -14 : __builtin_ilogb(size);
+    int bits = size < 65520 ? (exponent + 14) * 1024 + (int)__builtin_rint(size * exp2(10 - exponent)) : 0x7C00;
+    return value != value ? 0x7FFF : bits | (__builtin_signbit(value) ? 0x8000 : 0);
+}
 static uint64_t insert(uint64_t part, uint64_t whole, int at, int bits) {
     uint64_t mask = (bits < 64 ? (1ull << bits) - 1 : ~0ull) << at;
     return (whole & ~mask) | (part << at & mask);
@@ -183,6 +189,8 @@ class Translation:
 
     def _cvt(self, parts, target, source):
         to, kind = parts[-2:]
+        if to == "f16":
+            return self.write(target, "u16", f"to_half({self.read(source, kind)})")
         value = f"from_half({self.read(source, 'u16')})" if kind == "f16" else self.read(source, kind)
         value = f"{ROUNDED[parts[0]]}({value})" if parts[0] in ROUNDED else value
         if kind[0] == "f" and to[0] != "f":  # it saturates, and NaN gives 0

@@ -133,6 +133,8 @@ def bind(request: Request, main: Container | None, files: Files) -> Inputs:
         grad_ones=request.grad_ones,
         compat=request.compat == "paddle",
         outputs=request.outputs,
+        also=request.also,
+        narrows=request.narrows,
     )
     with naming(label):
         tensors = declarations(operator, (*binding.members, *shards), options)

@@ -11,7 +11,7 @@ from opcli.errors import InputError, ignoring
 from opcli.host import Array
 from opcli.ops.tensors import MASK
 from opcli.storage.members import Member
-from opcli.storage.offsets import Offsets, Regular, Sequences, evenly
+from opcli.storage.offsets import Offsets, Regular, Sequences
 from opcli.storage.packing import documents
 from opcli.storage.source import ArraySource, Source, flat
 from opcli.storage.spelling import PACKED_OFFSETS, level_name
@@ -48,6 +48,7 @@ class Layout(NamedTuple):
     """None if they are the rows of a padded batch."""
     needs_lod: bool
     """Nothing else gives the job its sequences, so one row of one document counts as packed too."""
+    is_always_packed: bool
 
 
 def _documents(layout: Layout, positions: Source, data: Source, mask: Source | None = None) -> Array | None:
@@ -58,8 +59,9 @@ def _documents(layout: Layout, positions: Source, data: Source, mask: Source | N
         positions = ArraySource(positions.label, positions.whole().reshape(1, -1).repeat(sequences.sequences, 0))
     if flat(positions).rows != rows or (mask and flat(mask).rows != rows):
         return None
-    found = documents(positions, mask, sequences)
-    return evenly(1, rows) if found is None and layout.needs_lod and sequences.sequences == 1 else found
+    return documents(
+        positions, mask, sequences, layout.is_always_packed or (layout.needs_lod and sequences.sequences == 1)
+    )
 
 
 def _has_two_axes(positions: Source, data: Source) -> bool:
@@ -77,7 +79,7 @@ def by_positions(
         axes = 2
     masks = [MASK.name] if MASK.name in sources else []
     needs_lod = binding.request.operator.pools and not lod and not masks
-    look = partial(_documents, Layout(axes, lod[-1] if lod else None, needs_lod))
+    look = partial(_documents, Layout(axes, lod[-1] if lod else None, needs_lod, binding.request.always_packed))
     offsets = look(member.source, *(sources[each] for each in (name, *masks)))
     members = member, data, *(binding.members[each] for each in masks)
     binding.probes.append(Probe(look, members, offsets, "" if offsets is None else level_name(name, 0)))

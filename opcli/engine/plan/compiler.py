@@ -24,6 +24,8 @@ class Options(NamedTuple):
     grad_ones: bool = False
     compat: bool = False
     outputs: tuple[str, ...] | None = None
+    also: tuple[str, ...] = ()
+    narrows: bool = False
     packed_axes: int = 0
     """If the LoD cuts packed rows into documents, the leading axes that it runs over."""
 
@@ -115,10 +117,11 @@ def _nodes(operator: Operator, specs: Specs, inferred: Mapping[bool, Inferred], 
 
 def _wanted(operator: Operator, offered: list[Tensor], options: Options, added: Collection[str]) -> list[str]:
     names = [tensor.name for tensor in offered]
-    for name in (name for name in options.outputs or () if name not in names):
+    for name in (name for name in (*(options.outputs or ()), *options.also) if name not in names):
         raise InputError(f"this job of {operator.name} has no {name}. Its results are {', '.join(names)}")
-    chosen = options.outputs or [tensor.name for tensor in offered if not tensor.on_request]
-    return [name for name in names if name in chosen or name in added]
+    usual = [tensor for tensor in offered if tensor in operator.outputs] if options.also else offered
+    chosen = options.outputs or [tensor.name for tensor in usual if not tensor.on_request]
+    return [name for name in names if name in chosen or name in options.also or name in added]
 
 
 def _screens(operator: Operator, inputs: Mapping[str, Slot], shapes: Shapes, own: Inferred) -> tuple[Any, ...]:
@@ -164,7 +167,7 @@ def compile_program(
     own = operator.infer(specs)
     inferred = {options.grad: own}
     offered = _offered(operator, specs, own)
-    names_forward = any(tensor.name in (options.outputs or ()) for tensor in operator.outputs)
+    names_forward = bool(options.also) or any(tensor.name in (options.outputs or ()) for tensor in operator.outputs)
     if options.grad and (names_forward or any(name not in inputs for name in own.needs)):
         inferred[False] = operator.infer(forward := replace(specs, grad=False))
         offered = _offered(operator, forward, inferred[False]) + offered if names_forward else offered
@@ -173,6 +176,9 @@ def compile_program(
 
     shapes = shapes._replace(sizes=agreed(specs.sizes, own.sizes))
     given = {name: _slot(tensors[name], specs, shapes, own, spec) for name, spec in inputs.items()}
+    if options.narrows:
+        own_types = {name + GRAD: slot.dtype for name, slot in given.items() if slot.tensor.role is ROW}
+        own = own._replace(dtypes={**own.dtypes, **own_types})
     declared = [
         *operator.outputs,
         *own.temporaries,

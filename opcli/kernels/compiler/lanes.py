@@ -8,7 +8,6 @@ from numba.core import cgutils, types
 from numba.extending import intrinsic
 
 from opcli.kernels import LANES
-from opcli.kernels.compiler.matrix import on_gpu
 from opcli.kernels.compiler.vector import (
     I32,
     I64,
@@ -18,6 +17,7 @@ from opcli.kernels.compiler.vector import (
     element_type,
     first_vector,
     lane_by_lane,
+    on_gpu,
     parts_of,
     shuffle,
     suffix,

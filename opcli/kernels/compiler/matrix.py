@@ -6,12 +6,12 @@ Numba's own arrays know neither float16 nor bfloat16, and test each index for be
 import operator
 from typing import Any
 
-from llvmlite import ir
 from numba.core import cgutils, types
 from numba.core.typing.templates import AttributeTemplate, infer_getattr
 from numba.extending import lower_builtin, lower_getattr, models, register_model, type_callable
 
-from opcli.kernels.compiler.vector import I32, I64, element_type, like, parts_of
+from opcli.kernels.compiler.halves import narrow, widen
+from opcli.kernels.compiler.vector import I64, element_type, on_gpu
 from opcli.kernels.signature import ArrayType, Scratch, TupleType
 
 HALVES = "float16", "bfloat16"
@@ -60,54 +60,11 @@ def numba_type(described: Any, lanes: int) -> Any:
     return Absent(lanes) if described is None else SCALARS[described]
 
 
-def on_gpu(builder: Any) -> bool:
-    return "nvptx" in builder.module.triple
-
-
 def address(builder: Any, matrix: Matrix, value: Any, row: Any, column: Any) -> Any:
     """Of an entry. On a GPU it points into global memory, which spares each access a test of its address space."""
     start = builder.inttoptr(builder.extract_value(value, 0), element_type(matrix.raw).as_pointer(on_gpu(builder) * 1))
     position = builder.mul(row, builder.extract_value(value, 2)) if matrix.ndim == 2 else row
     return builder.gep(start, [builder.add(position, column)])
-
-
-def _float16(context: Any, builder: Any, bits: Any) -> Any:
-    single = like(bits.type, ir.FloatType())
-    words = like(bits.type, I32)
-    if on_gpu(builder):
-        convert = ir.InlineAsm(ir.FunctionType(ir.FloatType(), [ir.IntType(16)]), "cvt.f32.f16 $0, $1;", "=f,h")
-        if not isinstance(bits.type, ir.VectorType):
-            return builder.call(convert, [bits])
-        result = ir.Constant(single, ir.Undefined)
-        for at in map(I32, range(bits.type.count)):
-            result = builder.insert_element(result, builder.call(convert, [builder.extract_element(bits, at)]), at)
-        return result
-    triple, _, features = context.codegen().magic_tuple()
-    if "+f16c" in features or triple.startswith(("aarch64", "arm64")):
-        return builder.fpext(builder.bitcast(bits, like(bits.type, ir.HalfType())), single)
-    # Move exponent and fraction into place; the product mends the bias, of subnormals too.
-    wide = builder.zext(bits, words)
-    size = builder.shl(builder.and_(wide, words(0x7FFF)), words(13))
-    scaled = builder.bitcast(builder.fmul(builder.bitcast(size, single), single(2.0**112)), words)
-    is_finite = builder.icmp_unsigned("<", size, words(0x7C00 << 13))
-    sign = builder.shl(builder.and_(wide, words(0x8000)), words(16))
-    return builder.bitcast(
-        builder.or_(builder.select(is_finite, scaled, builder.or_(size, words(0x7F800000))), sign), single
-    )
-
-
-def widen(context: Any, builder: Any, matrix: Matrix, raw: Any) -> Any:
-    """A stored scalar or vector, in the type in which it is computed."""
-    if isinstance(raw.type, ir.ArrayType):
-        return cgutils.pack_array(builder, [widen(context, builder, matrix, part) for part in parts_of(builder, raw)])
-    if matrix.stored == "bfloat16":
-        words = like(raw.type, I32)
-        return builder.bitcast(builder.shl(builder.zext(raw, words), words(16)), like(raw.type, ir.FloatType()))
-    return _float16(context, builder, raw) if matrix.stored == "float16" else raw
-
-
-def is_writable(matrix: Any) -> bool:
-    return isinstance(matrix, Matrix) and matrix.stored not in HALVES
 
 
 def _entry(context: Any, builder: Any, signature: Any, args: Any) -> Any:
@@ -125,7 +82,7 @@ def _scalar_type(matrix: Matrix) -> Any:
 
 
 type_callable(operator.getitem)(lambda _: lambda m, index: _scalar_type(m) if isinstance(m, Matrix) else None)
-type_callable(operator.setitem)(lambda _: lambda m, index, value: types.none if is_writable(m) else None)
+type_callable(operator.setitem)(lambda _: lambda m, index, value: types.none if isinstance(m, Matrix) else None)
 type_callable(len)(lambda _: lambda m: types.int64 if isinstance(m, Matrix) else None)
 
 
@@ -139,7 +96,7 @@ def _getitem(context: Any, builder: Any, signature: Any, args: Any) -> Any:
 @lower_builtin(operator.setitem, Matrix, types.Any, types.Any)
 def _setitem(context: Any, builder: Any, signature: Any, args: Any) -> Any:
     value = context.cast(builder, args[2], signature.args[2], signature.args[0].dtype)
-    builder.store(value, _entry(context, builder, signature, args))
+    builder.store(narrow(context, builder, signature.args[0], value), _entry(context, builder, signature, args))
     return context.get_dummy_value()
 
 

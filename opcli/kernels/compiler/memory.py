@@ -7,8 +7,10 @@ from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic
 
-from opcli.kernels.compiler.matrix import Absent, Matrix, address, is_writable, on_gpu, widen
-from opcli.kernels.compiler.vector import I32, I64, Vector, broadcast, call, coerce, suffix
+from opcli.kernels import LANES
+from opcli.kernels.compiler.halves import narrow, widen
+from opcli.kernels.compiler.matrix import Absent, Matrix, address
+from opcli.kernels.compiler.vector import I32, I64, Vector, broadcast, call, coerce, on_gpu, suffix
 from opcli.kernels.native import has_feature
 
 INDICES = types.int64, types.int64
@@ -107,6 +109,12 @@ def load_at(typing: Any, array: Any, row: Any, columns: Any, first: Any) -> Any:
     return Vector(array.dtype, array.lanes)(array, types.int64, columns, types.int64), emit
 
 
+def as_stored(context: Any, builder: Any, matrix: Matrix, value: Any, kind: Any) -> Any:
+    """A scalar or a vector of the Numba type `kind`, as one vector that the array can hold."""
+    computed = Vector(matrix.dtype, min(matrix.lanes, LANES))
+    return narrow(context, builder, matrix, coerce(context, builder, value, kind, computed))
+
+
 def _store_within(builder: Any, vector: Any, pointer: Any, room: Any, count: Any) -> None:
     """The whole vector if there is room for it, and else its first `count` lanes."""
     lanes = vector.type.count
@@ -123,10 +131,12 @@ def storing(stops: bool, past_cache: bool = False) -> Callable[..., None]:
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         matrix = signature.args[0]
-        vector = coerce(context, builder, args[3], signature.args[3], Vector(matrix.dtype, matrix.lanes))
+        vector = as_stored(context, builder, matrix, args[3], signature.args[3])
         pointer, left, align = _locate(builder, signature, args)
         if not stops or on_gpu(builder):
-            instruction = builder.store(vector, pointer, align=64 if past_cache else align)
+            instruction = builder.store(
+                vector, pointer, align=min(matrix.lanes * matrix.itemsize, 64) if past_cache else align
+            )
             if past_cache:  # it needs no fence: the lock that a thread takes when it leaves its kernel drains it
                 instruction.set_metadata("nontemporal", builder.module.add_metadata([I32(1)]))
             return
@@ -140,7 +150,7 @@ def storing(stops: bool, past_cache: bool = False) -> Callable[..., None]:
 
 def _store(emit: Callable[..., None]) -> Any:
     def store(typing: Any, array: Any, row: Any, column: Any, value: Any) -> Any:
-        return (types.void(array, *INDICES, value), emit) if is_writable(array) else None
+        return types.void(array, *INDICES, value), emit
 
     return intrinsic(store)
 
@@ -152,16 +162,16 @@ stream = _store(storing(False, True))
 
 @intrinsic
 def store_over(typing: Any, array: Any, row: Any, column: Any, value: Any, stop: Any) -> Any:
-    return (types.void(array, *INDICES, value, types.int64), storing(True)) if is_writable(array) else None
+    return types.void(array, *INDICES, value, types.int64), storing(True)
 
 
 @intrinsic
 def store_first(typing: Any, array: Any, row: Any, column: Any, value: Any, count: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        vector = coerce(context, builder, args[3], value, Vector(array.dtype, array.lanes))
+        vector = as_stored(context, builder, array, args[3], value)
         _store_within(builder, vector, _locate(builder, signature, args)[0], args[4], args[4])
 
-    return (types.void(array, *INDICES, value, types.int64), emit) if is_writable(array) else None
+    return types.void(array, *INDICES, value, types.int64), emit
 
 
 @intrinsic

@@ -7,9 +7,10 @@ from numba.core import cgutils, types
 from numba.extending import intrinsic
 
 from opcli.kernels import LANES
-from opcli.kernels.compiler.matrix import address, widen
-from opcli.kernels.compiler.memory import INDICES, load_part, storing
-from opcli.kernels.compiler.vector import I64, Vector, coerce, parts_of
+from opcli.kernels.compiler.halves import widen
+from opcli.kernels.compiler.matrix import address
+from opcli.kernels.compiler.memory import INDICES, as_stored, load_part, storing
+from opcli.kernels.compiler.vector import I64, Vector, parts_of
 
 
 def _least(builder: Any, a: Any, b: Any) -> Any:
@@ -48,7 +49,7 @@ def store_strip(typing: Any, array: Any, row: Any, column: Any, value: Any, stop
         if array.lanes <= LANES:
             return storing(True)(context, builder, signature, args)
         for part, pointer in zip(parts_of(builder, args[3]), _pointers(builder, array, args), strict=True):
-            stored = coerce(context, builder, part, Vector(value.dtype, LANES), Vector(array.dtype, LANES))
+            stored = as_stored(context, builder, array, part, Vector(value.dtype, LANES))
             builder.store(stored, pointer, array.itemsize)
 
     return types.void(array, *INDICES, value, types.int64), emit

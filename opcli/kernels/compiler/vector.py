@@ -18,6 +18,10 @@ from opcli.kernels import LANES
 I32, I64 = ir.IntType(32), ir.IntType(64)
 
 
+def on_gpu(builder: Any) -> bool:
+    return "nvptx" in builder.module.triple
+
+
 def element_type(dtype: Any) -> Any:
     if isinstance(dtype, types.Float):
         return ir.FloatType() if dtype.bitwidth == 32 else ir.DoubleType()

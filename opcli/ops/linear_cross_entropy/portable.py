@@ -117,8 +117,8 @@ def slopes(i: int, panel: Panel, is_whole: bool, dy: Matrix) -> None:
     top, rest = panel.state[i, TOP], panel.state[i, REST]
     scale = dy[panel.rows[i], 0] / (1 + rest)
     moved = dy[panel.rows[i], 0] * panel.smoothing  # from the label to all the classes
-    if head.cap == 0 and panel.smoothing == 0:
-        scaled_softmax(z, i, top, scale * head.scale, z)
+    if head.cap == 0:
+        scaled_softmax(z, i, top, scale * head.scale, moved * head.scale / panel.classes, z)
     else:
         for c in range(rank() * LANES, z.shape[1], team() * LANES):
             logits = load(z, i, c, top)

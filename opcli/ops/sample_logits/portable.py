@@ -10,6 +10,7 @@ from opcli.kernels.launch import Launcher
 from opcli.kernels.primitives import Matrix, atomic_add, present, rank, team, type_of
 from opcli.kernels.sampler import Drawn, as_columns, draw, expected_counts
 from opcli.kernels.scalars import tol
+from opcli.kernels.tables import gather
 from opcli.ops.job import Block, Pass
 from opcli.ops.sampling import sample_of
 
@@ -121,5 +122,9 @@ class Forward(Sampling):
 class Gradient(Sampling):
     def __call__(self, block: Block) -> None:
         dy = block["SampledLogits@GRAD"]
-        size = self.launcher.team_for(self.plan["NT+S"], 256)
-        self.launcher.run(scatter, len(dy), 0, self.classes(block), dy, block["Logits@GRAD"], team=size)
+        dx = block["Logits@GRAD"]
+        launcher = self.launcher
+        sums = dx if dx.dtype == self.plan.dtype else launcher.zeros(dx.shape, self.plan.dtype)  # atomics need 32 bits
+        launcher.run(scatter, len(dy), 0, self.classes(block), dy, sums, team=launcher.team_for(dy.shape[1], 256))
+        if sums is not dx:
+            gather(launcher, sums, dx.dtype, out=dx)

@@ -29,7 +29,7 @@ from opcli.kernels.primitives import (
 )
 from opcli.kernels.sampler import as_columns, draw, expected_counts, is_label
 from opcli.kernels.scalars import team_sum, tol, tol_vector
-from opcli.kernels.softmax import run_softmax, softmax_gradient, softmax_loss
+from opcli.kernels.softmax import Slopes, run_softmax, softmax_gradient, softmax_loss
 from opcli.kernels.tables import Picks, RowIndex, gather, locate, row_index
 from opcli.kernels.targets import BAD, Targets, counted_labels, counts
 from opcli.ops.job import Block, Pass
@@ -97,16 +97,16 @@ def forward(i: int, model: Model, panel: Panel, loss: Matrix) -> bool:
     return bad
 
 
-def slopes(i: int, model: Model, panel: Panel, dy: Matrix, at_labels: Matrix) -> bool:
+def slopes(i: int, model: Model, panel: Panel, out: Slopes) -> bool:
     bad = complete(i, model, panel)
-    softmax_gradient(i, panel.z, Targets(panel.columns, -1), dy, at_labels, panel.z, False)
+    softmax_gradient(i, panel.z, Targets(panel.columns, -1), out)
     return bad
 
 
-def add_label_rows(i: int, w: Matrix, panel: Panel, dx: Matrix) -> None:
-    """The labels' part of X@GRAD."""
+def add_label_rows(i: int, w: Matrix, panel: Panel, sampled_part: Matrix, dx: Matrix) -> None:
+    """Complete X@GRAD with the labels' part."""
     for c in range(rank() * LANES, dx.shape[1], team() * LANES):
-        sums = load(dx, i, c) if counts(panel.targets, i) else cast(0, dx)
+        sums = load(sampled_part, i, c) if counts(panel.targets, i) else cast(0, dx)
         for t in range(panel.slots.shape[1]):
             if panel.slots[i, t] >= 0:
                 sums = fma(panel.z[i, t], load(w, panel.slots[i, t], c), sums)
@@ -212,11 +212,13 @@ class Gradient(InPanels):
         slots = launcher.empty(shape, np.int64)
         at_labels = launcher.empty(shape, self.plan.dtype)
         for rows, panel in self.panels(block, slots):
-            args = self.model, panel, block["Loss@GRAD"][rows], at_labels[rows]
+            args = self.model, panel, Slopes(block["Loss@GRAD"][rows], at_labels[rows], panel.z)
             run_softmax(launcher, slopes, (panel.z, panel.z), *args, also=(panel.x, self.model.w))
             if "X@GRAD" in block:
-                launcher.matmul(panel.z, self.sampled, dx := block["X@GRAD"][rows])
-                launcher.run_rows(add_label_rows, len(dx), (dx, block["W"]), block["W"], panel, dx)
+                dx = block["X@GRAD"][rows]
+                part = dx if dx.dtype == self.plan.dtype else launcher.empty(dx.shape, self.plan.dtype)
+                launcher.matmul(panel.z, self.sampled, part)
+                launcher.run_rows(add_label_rows, len(dx), (dx, block["W"]), block["W"], panel, part, dx)
             if self.is_summing:
                 self._add_listed(panel)
         if self.is_summing:

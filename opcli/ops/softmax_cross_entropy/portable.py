@@ -18,13 +18,12 @@ from opcli.kernels.primitives import (
     rank,
     store,
     team,
-    team_barrier,
     total,
     where,
 )
 from opcli.kernels.ranking import NO_TALLY, Metrics, tallied, write_metrics
 from opcli.kernels.scalars import team_sum
-from opcli.kernels.softmax import clear, mean_of, run_softmax, softmax_gradient, softmax_loss, summary
+from opcli.kernels.softmax import Slopes, clear, mean_of, run_softmax, softmax_gradient, softmax_loss, summary
 from opcli.kernels.targets import BAD, Targets, counted_labels, counts
 from opcli.ops.job import Block, Pass
 from opcli.ops.metrics import BY_ROW, has_metrics
@@ -98,24 +97,6 @@ def smoothed_loss(i: int, x: Matrix, targets: Targets, smoothing: float, loss: M
     return count == BAD
 
 
-def smoothed_gradient(
-    i: int, x: Matrix, targets: Targets, smoothing: float, dy: Matrix, at_labels: Matrix, dx: Matrix
-) -> bool:
-    """The plain gradient, while it is in the cache, gives up some of its labels' share to all the classes."""
-    bad = softmax_gradient(i, x, targets, dy, at_labels, dx, False)
-    count = counted_labels(targets, i, x.shape[1])
-    if count > 0:
-        moved = smoothing * dy[i, 0]
-        team_barrier()  # so that the labels' entries are written before they are read
-        for c in range(rank() * LANES, x.shape[1], team() * LANES):
-            store(dx, i, c, load(dx, i, c) - moved / x.shape[1])
-        team_barrier()  # so that no thread's store overwrites what is added to the labels' entries
-        for t in range(targets.labels.shape[1] if rank() == 0 else 0):
-            if targets.labels[i, t] != targets.ignored:
-                dx[i, targets.labels[i, t]] = dx[i, targets.labels[i, t]] + moved / count
-    return bad
-
-
 def loss_and_metrics(i: int, x: Matrix, targets: Targets, loss: Matrix, metrics: Metrics) -> bool:
     count = counted_labels(targets, i, x.shape[1])
     label = targets.labels[i, 0] + 0 if count > 0 else -1
@@ -156,9 +137,5 @@ class Gradient(Pass[Launcher]):
         if self.plan.attrs["soft_label"]:
             args = x, Soft(label, smoothing), block.targets, self.plan.compat, dy, dx
             return run_softmax(self.launcher, soft_gradient, (x, label, dx), *args)
-        at_labels = self.launcher.empty(label.shape, dx.dtype)
-        if smoothing:
-            return run_softmax(
-                self.launcher, smoothed_gradient, (x, dx), x, block.targets, smoothing, dy, at_labels, dx
-            )
-        run_softmax(self.launcher, softmax_gradient, (x, dx), x, block.targets, dy, at_labels, dx, True, peeled=True)
+        slopes = Slopes(dy, self.launcher.empty(label.shape, self.plan.dtype), dx, True, smoothing)
+        run_softmax(self.launcher, softmax_gradient, (x, dx), x, block.targets, slopes, peeled=True)

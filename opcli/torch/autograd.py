@@ -1,0 +1,222 @@
+"""An operator's call as a node of autograd's graph. The same node serves a direct call and a dispatched one."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, NoReturn
+
+import numpy as np
+import torch
+
+from opcli.devices.torch_internals import has_tangent, is_transformed
+from opcli.engine.bind.names import meaning_of
+from opcli.errors import InputError
+from opcli.ops.declare import Operator
+from opcli.ops.losses import SEQUENCE_LOSS
+from opcli.ops.tensors import GRAD, Kind
+from opcli.storage.spelling import levels_in, sparse_names
+from opcli.torch.call import Call, Wanted, attribute_named, bound_names, evaluate
+from opcli.torch.dispatch import dispatch, for_dispatch
+
+
+@lru_cache(256)
+def gradient_name(operator: Operator, keys: tuple[str, ...], ignore: tuple[str, ...], key: str) -> str:
+    """The name of the gradient for the tensor under `key`. It is empty if that tensor is not used."""
+    name = bound_names(operator, keys, ignore).get(key)
+    if any(each.name == name and each.grad for each in operator.inputs):
+        return f"{name}{GRAD}"
+    if name or (attribute_named(operator, key) and key not in ignore):
+        raise InputError(f"{key} requires a gradient, and {operator.name} has none for it. Detach it")
+    return ""
+
+
+@lru_cache(256)
+def is_for_the_gradient(operator: Operator, key: str) -> bool:
+    """Whether a gradient would read this tensor, which the forward pass leaves aside."""
+    return bool(meaning_of(key, (*operator.stored, operator.incoming)))
+
+
+@lru_cache(256)
+def _kinds(operator: Operator, results: tuple[str, ...]) -> tuple[list[str], list[str]]:
+    """The results that the gradient reads again, and those that are constants to autograd.
+
+    What it only checks is not kept. A float result that was asked for by name is no constant, so that a loss with a
+    term in it is an error and does not lose that term.
+    """
+    stored = [each.name for each in operator.stored if each.kind is not Kind.FLOAT and each.shape != "*"]
+    offsets = levels_in(results, operator.differentiated)[-1:] if SEQUENCE_LOSS.name in results else []
+    tracked = [each.name for each in operator.outputs if each.on_request and each.kind is Kind.FLOAT]
+    tracked += operator.differentiated, SEQUENCE_LOSS.name, *(each.name for each in operator.gradients)
+    return [name for name in results if name in stored] + offsets, [name for name in results if name not in tracked]
+
+
+@dataclass(slots=True)
+class _Node:
+    """The arguments of a node that are no tensors."""
+
+    call: Call
+    keys: tuple[str, ...]
+    results: tuple[str, ...] = ()
+    """The forward pass fills in its results' names."""
+
+
+def _to_rows(sums: torch.Tensor, loss_shape: torch.Size, offsets: torch.Tensor | None) -> torch.Tensor:
+    """The gradient of each sequence's sum, for each of its rows."""
+    if offsets is None:
+        return sums[:, None].expand(loss_shape)
+    rows = torch.arange(loss_shape.numel(), device=sums.device)
+    return sums[torch.searchsorted(offsets[1:].to(sums.device), rows, right=True)].view(loss_shape)
+
+
+def shaped_like(tensor: torch.Tensor, results: Mapping[str, torch.Tensor], name: str) -> torch.Tensor:
+    """The gradient `name` as autograd wants it for `tensor`. It casts the type itself."""
+    values = results[name]
+    if values.device != tensor.device:
+        values = values.to(tensor.device)
+    rows = results.get(sparse_names(name)[0])
+    if rows is None:
+        return values if values.shape == tensor.shape else values.reshape(tensor.shape)
+    values = values if tensor.dim() == 2 else values.reshape(-1, *tensor.shape[1:])
+    return torch.sparse_coo_tensor(
+        rows.to(tensor.device)[None], values, tensor.shape, check_invariants=False, is_coalesced=True
+    )
+
+
+def _refuse_forward_mode() -> NoReturn:
+    raise NotImplementedError("opcli's operators have no forward-mode derivative. Use the backward mode")
+
+
+def _refuse_slope(operator: Operator, name: str) -> NoReturn:
+    if name.endswith(GRAD):
+        raise RuntimeError("opcli's operators have no second derivative")
+    raise RuntimeError(f"{operator.name} has no gradient for its result {name}. Detach it")
+
+
+class _Transformable(torch.autograd.Function):
+    """In the form that torch.func needs."""
+
+    @staticmethod
+    def forward(node: _Node, *values: Any) -> tuple[torch.Tensor, ...]:
+        tensors = dict(zip(node.keys, values, strict=True))
+        results = dispatch(node.call, tensors) if node.call.is_dispatched else evaluate(node.call, tensors)
+        node.results = tuple(results)
+        return tuple(results.values())
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Sequence[Any], outputs: Sequence[torch.Tensor]) -> None:
+        node, *values = inputs
+        call = node.call
+        operator = call.operator
+        ctx.node = node
+        ctx.set_materialize_grads(False)
+        if not operator.differentiated:
+            ctx.mark_non_differentiable(*outputs)
+            return
+        results = dict(zip(node.results, outputs, strict=True))
+        kept, constants = _kinds(operator, node.results)
+        if constants:
+            ctx.mark_non_differentiable(*map(results.get, constants))
+        if operator.differentiated not in results:  # they are gradients, which have none themselves
+            return
+        ctx.gradients = [
+            gradient_name(operator, node.keys, call.options.ignore, key) if is_needed else ""
+            for key, is_needed in zip(node.keys, ctx.needs_input_grad[1:], strict=True)
+        ]
+        ctx.shape = results[operator.differentiated].shape
+        ctx.others = {}
+        saved = {}
+        for key, value in zip(node.keys, values, strict=True):
+            if is_for_the_gradient(operator, key):
+                continue
+            if isinstance(value, torch.Tensor):
+                saved[key] = value
+            else:
+                ctx.others[key] = np.array(value)
+        for name in kept:
+            saved[name] = results[name]
+        ctx.saved_keys = tuple(saved)
+        ctx.save_for_backward(*saved.values())
+
+    @staticmethod
+    def backward(ctx: Any, *slopes: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        if torch.compiler.is_dynamo_compiling():  # `backward()` is called within a compiled function
+            return torch.compiler.disable(_Transformable.backward)(ctx, *slopes)
+        node = ctx.node
+        operator = node.call.operator
+        dy = sums = None
+        for name, slope in zip(node.results, slopes, strict=True):
+            if name == operator.differentiated:
+                dy = slope
+            elif name == SEQUENCE_LOSS.name:
+                sums = slope
+            elif slope is not None:
+                _refuse_slope(operator, name)
+        if (dy is None and sums is None) or not any(ctx.gradients):
+            return (None,) * (1 + len(node.keys))
+        tensors = dict(zip(ctx.saved_keys, ctx.saved_tensors, strict=True))
+        levels = levels_in(node.results, operator.differentiated) if SEQUENCE_LOSS.name in node.results else ()
+        offsets = tensors.pop(levels[-1]) if levels else None
+        if sums is not None:
+            dy = _to_rows(sums, ctx.shape, offsets) + (0 if dy is None else dy)
+        tensors.update(ctx.others)
+        tensors[operator.incoming.name] = dy
+        results = run_call(node.call.asking(Wanted(tuple(filter(None, ctx.gradients)))), tensors)
+        pairs = zip(node.keys, ctx.gradients, strict=True)
+        return None, *[shaped_like(tensors[key], results, name) if name else None for key, name in pairs]
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> NoReturn:
+        _refuse_forward_mode()
+
+    @staticmethod
+    def vmap(info: Any, axes: Sequence[int | None], node: _Node, *values: Any) -> tuple[Any, Any]:
+        """One call for each member of the batch."""
+        members = []
+        for at in range(info.batch_size):
+            chosen = (
+                value if axis is None else value.select(axis, at) for value, axis in zip(values, axes[1:], strict=True)
+            )
+            members.append(run_call(node.call, dict(zip(node.keys, chosen, strict=True))))
+        node.results = tuple(members[0])
+        return tuple(torch.stack([member[name] for member in members]) for name in node.results), 0
+
+
+class _Eager(torch.autograd.Function):
+    """The same in the older form, which spares each call a look at its signature."""
+
+    backward = staticmethod(_Transformable.backward)
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> tuple[torch.Tensor, ...]:
+        outputs = _Transformable.forward(*inputs)
+        _Transformable.setup_context(ctx, inputs, outputs)
+        return outputs
+
+
+def is_tracked(tensors: Mapping[str, Any]) -> bool:
+    """Whether autograd records a call on these. A tangent, which it would lose, is refused."""
+    if has_tangent(tensors.values()):
+        _refuse_forward_mode()
+    if torch.is_grad_enabled():
+        for value in tensors.values():
+            if getattr(value, "requires_grad", False):
+                return True
+    return False
+
+
+def run_call(call: Call, tensors: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+    """The results, with their place in autograd's graph."""
+    transformed = is_transformed()
+    if not (is_tracked(tensors) or transformed):
+        return dispatch(call, tensors) if call.is_dispatched else evaluate(call, tensors)
+    if transformed and not call.is_dispatched:  # only the backward pass is transformed, as for a batch of slopes
+        call, tensors = for_dispatch(call, tensors)
+    main = call.operator.differentiated
+    outputs, also, grad_ones = call.wanted
+    adds_main = bool(main and outputs) and main not in (outputs or ()) and (grad_ones or not call.wanted.gradients)
+    node = _Node(call.asking(Wanted(outputs, (*also, main), grad_ones)) if adds_main else call, tuple(tensors))
+    values = (_Transformable if transformed else _Eager).apply(node, *tensors.values())
+    results = dict(zip(node.results, values, strict=True))
+    if adds_main:  # the backward pass needs its shape and its LoD, and the caller does not
+        return {name: value for name, value in results.items() if name.partition("@LOD")[0] != main}
+    return results

@@ -1,0 +1,34 @@
+"""How torch.compile enters `run`. Importing Dynamo takes a second, so this module is imported only from within it."""
+
+from typing import Any
+
+import torch
+
+from opcli import ops
+from opcli.storage.spelling import level_name
+from opcli.torch.functional import run
+
+
+@torch.compiler.assume_constant_result
+def _possible_results(operator: str, levels: int) -> tuple[str, ...]:
+    names = []
+    for tensor in ops.find(operator)[0].outputs:
+        names += tensor.name, *(level_name(tensor.name, number) for number in range(levels if tensor.lod else 0))
+    return tuple(names)
+
+
+@torch.compiler.allow_in_graph
+def _as_node(operator: str, tensors: dict[str, Any], keywords: dict[str, Any]) -> tuple[Any, ...]:
+    """Dynamo leaves this to the next stage, which runs it on tensors without data. A node cannot return a dict."""
+    results = run(operator, tensors, **keywords)
+    return tuple(map(results.get, _possible_results(operator, len(tensors))))
+
+
+def in_the_graph(operator: str, tensors: dict[str, Any], keywords: dict[str, Any]) -> Any:
+    pairs = zip(_possible_results(operator, len(tensors)), _as_node(operator, tensors, keywords), strict=True)
+    return {name: value for name, value in pairs if value is not None}
+
+
+@torch.compiler.disable(reason="PyTorch cannot carry a sparse gradient (is_sparse) through a compiled graph")
+def outside_the_graph(operator: str, tensors: dict[str, Any], keywords: dict[str, Any]) -> Any:
+    return run(operator, tensors, **keywords)

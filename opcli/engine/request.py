@@ -43,7 +43,7 @@ class Request:
     uint16: str | None = None
     """What uint16 data stands for: bfloat16 or integer."""
     narrows: bool = False
-    """A gradient that goes by rows keeps its input's 16-bit type."""
+    """A gradient has its input's 16-bit type, unless it is summed in slabs."""
     always_packed: bool = False
     """Position ids give a LoD even if they never fall back, so no value decides which results there are."""
 

@@ -31,7 +31,7 @@ from opcli.kernels.signature import Kernel
 # In bytes that a kernel moves, or would move in the time that it takes:
 LEAST_RANGE = 256 << 10
 LEAST_SHARE = 128 << 10  # what makes it worth while for one more thread, if that is awake
-LEAST_JOB = 2 * LEAST_SHARE
+LEAST_JOB = 512 << 10  # a smaller one is done before its data has moved to another core
 LEAST_WAKING = 2 << 20  # a smaller job wakes sleeping threads only if it follows closely on another
 MOST_SHARE = 256 << 20  # what a thread does before the leader looks for Ctrl-C
 

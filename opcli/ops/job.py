@@ -47,6 +47,13 @@ class Slab(NamedTuple):
     """The same rows of the gradient, to be added to, or None."""
 
 
+class SparseRows(NamedTuple):
+    """A table's gradient in the rows that a pass has found to be in use, which ascend."""
+
+    rows: Array
+    values: Array
+
+
 class Tiled(Protocol):
     """What a block holds for a tensor whose role is TILED."""
 

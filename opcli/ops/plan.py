@@ -129,6 +129,8 @@ class Inferred(NamedTuple):
     """Forward results that the gradient reads. If they are not given, the forward pass runs first."""
     gives: tuple[str, ...] = ()
     """Forward results that the gradient's pass can write too, at little cost."""
+    finds_rows: bool = False
+    """On the CPU, the pass finds a sparse gradient's rows itself if the job is one block, and gives `SparseRows`."""
     merge: Merge | None = None
     """As for a `Node`, for the main pass."""
     is_likelihood: bool = True
@@ -178,6 +180,7 @@ class Plan:
     """The leading axes that together count the rows."""
     levels: int
     """The levels of the data's LoD."""
+    finds_rows: bool
 
     def __contains__(self, name: str) -> bool:
         return name in self.inputs

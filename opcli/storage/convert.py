@@ -42,7 +42,7 @@ def convert(rows: Any, dtype: DType, label: str, shape: Shape, start: int = 0, h
     if is_usable(rows, dtype):
         return rows
     rows = np.asarray(rows)
-    if rows.dtype.kind in "ib" or (rows.dtype.kind == "u" and rows.dtype.itemsize < 8):
+    if rows.dtype == dtype or rows.dtype.kind in "ib" or (rows.dtype.kind == "u" and rows.dtype.itemsize < 8):
         return np.array(rows, dtype, order="C")
     if dtype.kind == "i":
         _check_whole(rows, label, shape, start, hint)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 import torch
@@ -36,18 +36,47 @@ def is_for_the_gradient(operator: Operator, key: str) -> bool:
     return bool(meaning_of(key, (*operator.stored, operator.incoming)))
 
 
-@lru_cache(256)
-def _kinds(operator: Operator, results: tuple[str, ...]) -> tuple[list[str], list[str]]:
-    """The results that the gradient reads again, and those that are constants to autograd.
+class _Roles(NamedTuple):
+    """What a node does with each of its inputs and results, by their positions."""
 
-    What it only checks is not kept. A float result that was asked for by name is no constant, so that a loss with a
-    term in it is an error and does not lose that term.
-    """
-    stored = [each.name for each in operator.stored if each.kind is not Kind.FLOAT and each.shape != "*"]
-    offsets = levels_in(results, operator.differentiated)[-1:] if SEQUENCE_LOSS.name in results else []
+    constants: list[int]
+    """The results that autograd does not track."""
+    main: int | None
+    """The differentiated result. It is None if the results are gradients, which have none themselves."""
+    inputs: list[int]
+    """Those that the gradient is given."""
+    kept: list[int]
+    """The results that it is given too. What it would only check is not kept."""
+    offsets: str
+    """The name of the one among those that gives each sequence's rows, if there is one."""
+    gradients: list[str]
+    """For each input, the name of its gradient if that is needed."""
+    wanted: Wanted
+
+
+@lru_cache(256)
+def _roles(
+    operator: Operator, keys: tuple[str, ...], ignore: tuple[str, ...], needed: tuple[bool, ...], results: tuple[str, ...]
+) -> _Roles:
+    main = operator.differentiated
+    # A result that has to be asked for is tracked, so that a term in it is an error and is not lost.
     tracked = [each.name for each in operator.outputs if each.on_request and each.kind is Kind.FLOAT]
-    tracked += operator.differentiated, SEQUENCE_LOSS.name, *(each.name for each in operator.gradients)
-    return [name for name in results if name in stored] + offsets, [name for name in results if name not in tracked]
+    tracked += main, SEQUENCE_LOSS.name, *(each.name for each in operator.gradients)
+    stored = [each.name for each in operator.stored if each.kind is not Kind.FLOAT and each.shape != "*"]
+    levels = levels_in(results, main) if SEQUENCE_LOSS.name in results else []
+    gradients = [
+        gradient_name(operator, keys, ignore, key) if is_needed and main in results else ""
+        for key, is_needed in zip(keys, needed, strict=True)
+    ]
+    return _Roles(
+        constants=[at for at, name in enumerate(results) if name not in tracked],
+        main=results.index(main) if main in results else None,
+        inputs=[at for at, key in enumerate(keys) if main in results and not is_for_the_gradient(operator, key)],
+        kept=[at for at, name in enumerate(results) if name in stored or name in levels[-1:]],
+        offsets=levels[-1] if levels else "",
+        gradients=gradients,
+        wanted=Wanted(tuple(filter(None, gradients))),
+    )
 
 
 @dataclass(slots=True)
@@ -71,15 +100,15 @@ def _to_rows(sums: torch.Tensor, loss_shape: torch.Size, offsets: torch.Tensor |
 def shaped_like(tensor: torch.Tensor, results: Mapping[str, torch.Tensor], name: str) -> torch.Tensor:
     """The gradient `name` as autograd wants it for `tensor`. It casts the type itself."""
     values = results[name]
-    if values.device != tensor.device:
-        values = values.to(tensor.device)
     rows = results.get(sparse_names(name)[0])
+    if values.is_cuda and not tensor.is_cuda:
+        values = values.cpu()
+        rows = None if rows is None else rows.cpu()
+    shape = tensor.shape
     if rows is None:
-        return values if values.shape == tensor.shape else values.reshape(tensor.shape)
-    values = values if tensor.dim() == 2 else values.reshape(-1, *tensor.shape[1:])
-    return torch.sparse_coo_tensor(
-        rows.to(tensor.device)[None], values, tensor.shape, check_invariants=False, is_coalesced=True
-    )
+        return values if values.shape == shape else values.reshape(shape)
+    values = values if len(shape) == 2 else values.reshape(-1, *shape[1:])
+    return torch.sparse_coo_tensor(rows.unsqueeze(0), values, shape, check_invariants=False, is_coalesced=True)
 
 
 def _refuse_forward_mode() -> NoReturn:
@@ -105,35 +134,25 @@ class _Transformable(torch.autograd.Function):
     @staticmethod
     def setup_context(ctx: Any, inputs: Sequence[Any], outputs: Sequence[torch.Tensor]) -> None:
         node, *values = inputs
-        call = node.call
-        operator = call.operator
         ctx.node = node
+        ctx.roles = roles = _roles(
+            node.call.operator, node.keys, node.call.options.ignore, ctx.needs_input_grad[1:], node.results
+        )
         ctx.set_materialize_grads(False)
-        if not operator.differentiated:
-            ctx.mark_non_differentiable(*outputs)
+        if roles.constants:
+            ctx.mark_non_differentiable(*[outputs[at] for at in roles.constants])
+        if roles.main is None:
             return
-        results = dict(zip(node.results, outputs, strict=True))
-        kept, constants = _kinds(operator, node.results)
-        if constants:
-            ctx.mark_non_differentiable(*map(results.get, constants))
-        if operator.differentiated not in results:  # they are gradients, which have none themselves
-            return
-        ctx.gradients = [
-            gradient_name(operator, node.keys, call.options.ignore, key) if is_needed else ""
-            for key, is_needed in zip(node.keys, ctx.needs_input_grad[1:], strict=True)
-        ]
-        ctx.shape = results[operator.differentiated].shape
+        ctx.shape = outputs[roles.main].shape
         ctx.others = {}
         saved = {}
-        for key, value in zip(node.keys, values, strict=True):
-            if is_for_the_gradient(operator, key):
-                continue
-            if isinstance(value, torch.Tensor):
-                saved[key] = value
+        for at in roles.inputs:
+            if isinstance(values[at], torch.Tensor):
+                saved[node.keys[at]] = values[at]
             else:
-                ctx.others[key] = np.array(value)
-        for name in kept:
-            saved[name] = results[name]
+                ctx.others[node.keys[at]] = np.array(values[at])
+        for at in roles.kept:
+            saved[node.results[at]] = outputs[at]
         ctx.saved_keys = tuple(saved)
         ctx.save_for_backward(*saved.values())
 
@@ -142,6 +161,7 @@ class _Transformable(torch.autograd.Function):
         if torch.compiler.is_dynamo_compiling():  # `backward()` is called within a compiled function
             return torch.compiler.disable(_Transformable.backward)(ctx, *slopes)
         node = ctx.node
+        roles = ctx.roles
         operator = node.call.operator
         dy = sums = None
         for name, slope in zip(node.results, slopes, strict=True):
@@ -151,18 +171,18 @@ class _Transformable(torch.autograd.Function):
                 sums = slope
             elif slope is not None:
                 _refuse_slope(operator, name)
-        if (dy is None and sums is None) or not any(ctx.gradients):
+        if (dy is None and sums is None) or not roles.wanted.outputs:
             return (None,) * (1 + len(node.keys))
-        tensors = dict(zip(ctx.saved_keys, ctx.saved_tensors, strict=True))
-        levels = levels_in(node.results, operator.differentiated) if SEQUENCE_LOSS.name in node.results else ()
-        offsets = tensors.pop(levels[-1]) if levels else None
+        tensors = dict(zip(ctx.saved_keys, ctx.saved_tensors, strict=True), **ctx.others)
+        offsets = tensors.pop(roles.offsets, None)
         if sums is not None:
             dy = _to_rows(sums, ctx.shape, offsets) + (0 if dy is None else dy)
-        tensors.update(ctx.others)
         tensors[operator.incoming.name] = dy
-        results = run_call(node.call.asking(Wanted(tuple(filter(None, ctx.gradients)))), tensors)
-        pairs = zip(node.keys, ctx.gradients, strict=True)
-        return None, *[shaped_like(tensors[key], results, name) if name else None for key, name in pairs]
+        results = run_call(node.call.asking(roles.wanted), tensors)
+        found = [None]
+        for key, name in zip(node.keys, roles.gradients, strict=True):
+            found.append(shaped_like(tensors[key], results, name) if name else None)
+        return tuple(found)
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> NoReturn:
@@ -213,7 +233,7 @@ def run_call(call: Call, tensors: Mapping[str, Any]) -> dict[str, torch.Tensor]:
         call, tensors = for_dispatch(call, tensors)
     main = call.operator.differentiated
     outputs, also, grad_ones = call.wanted
-    adds_main = bool(main and outputs) and main not in (outputs or ()) and (grad_ones or not call.wanted.gradients)
+    adds_main = outputs is not None and main and main not in outputs and (grad_ones or not call.wanted.gradients)
     node = _Node(call.asking(Wanted(outputs, (*also, main), grad_ones)) if adds_main else call, tuple(tensors))
     values = (_Transformable if transformed else _Eager).apply(node, *tensors.values())
     results = dict(zip(node.results, values, strict=True))

@@ -1,7 +1,6 @@
 """One evaluation of an operator on real tensors. It knows nothing of autograd or of graphs."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -42,8 +41,7 @@ class Wanted(NamedTuple):
         return [name for name in (*(self.outputs or ()), *self.also) if name.endswith(GRAD)]
 
 
-@dataclass(frozen=True, slots=True)
-class Call:
+class Call(NamedTuple):
     """All but the tensors."""
 
     operator: Operator
@@ -99,11 +97,12 @@ def as_tensor(array: Any) -> torch.Tensor:
 
 
 def _as_array(key: str, tensor: torch.Tensor) -> Any:
-    if tensor.layout is not torch.strided or not tensor.is_cpu or tensor.is_nested:
-        raise InputError(f"{key} must be a dense tensor on the CPU or on a CUDA device")
-    if tensor.dtype is torch.bfloat16:
-        return tensor.view(torch.int16).numpy().view(BFLOAT16)
-    return tensor.numpy(force=True)
+    try:
+        if tensor.dtype is torch.bfloat16:
+            return tensor.view(torch.int16).numpy(force=True).view(BFLOAT16)
+        return tensor.numpy(force=True)
+    except (TypeError, RuntimeError) as error:
+        raise InputError(f"{key} cannot be read as an array: {error}") from error
 
 
 def evaluate(call: Call, tensors: Mapping[str, Any]) -> dict[str, torch.Tensor]:
@@ -112,12 +111,12 @@ def evaluate(call: Call, tensors: Mapping[str, Any]) -> dict[str, torch.Tensor]:
     for key, value in tensors.items():
         if not isinstance(value, torch.Tensor):
             arrays[key] = value
+        elif value.is_cpu:
+            arrays[key] = _as_array(key, value)
         elif value.is_cuda and value.layout is torch.strided:
             arrays[key] = value.contiguous()
             device = "gpu"
         else:
-            arrays[key] = _as_array(key, value)
+            raise InputError(f"{key} must be a dense tensor on the CPU or on a CUDA device")
     results = _caller(call.operator, call.options, call.wanted, call.is_dispatched, device)(arrays, call.attributes)
-    for name, array in results.items():
-        results[name] = as_tensor(array)
-    return results
+    return {name: as_tensor(array) for name, array in results.items() if array.shape}  # a sparse height is not needed

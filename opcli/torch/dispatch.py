@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -48,7 +47,7 @@ def for_dispatch(call: Call, given: Mapping[str, Any]) -> tuple[Call, dict[str, 
             attributes[attribute.name] = attribute.from_flag(value)
         elif not attribute.derive:
             attributes[attribute.name] = attribute.type(value)
-    return replace(call, attributes=attributes, is_dispatched=True), tensors
+    return call._replace(attributes=attributes, is_dispatched=True), tensors
 
 
 def dispatch(call: Call, tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:

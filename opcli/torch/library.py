@@ -5,7 +5,6 @@ that are named, gradients among them. Every check of an eager call runs in it.
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -62,7 +61,7 @@ def _real(operator: Operator, *args: Any, **keywords: Any) -> list[torch.Tensor]
     derived = {
         each.name: tensors.pop(each.name).item() for each in operator.attributes if each.derive and each.name in tensors
     }
-    found = evaluate(replace(call, attributes={**derived, **call.attributes}), tensors)
+    found = evaluate(call._replace(attributes={**derived, **call.attributes}), tensors)
     return _chosen(call, found, results)
 
 

@@ -12,7 +12,7 @@ from opcli.host import FLOAT32, FLOAT64, INT32, INT64, DType, is_float, native
 from opcli.ops.declare import SPARSE, Operator
 from opcli.ops.indices import refuse_one_hot
 from opcli.ops.plan import NOTHING, Inferred, Node, Size, Slot, Spec, Specs, agreed
-from opcli.ops.tensors import GRAD, Kind, Tensor
+from opcli.ops.tensors import GRAD, Kind, Role, Tensor
 
 
 class Options(NamedTuple):
@@ -177,7 +177,7 @@ def compile_program(
     shapes = shapes._replace(sizes=agreed(specs.sizes, own.sizes))
     given = {name: _slot(tensors[name], specs, shapes, own, spec) for name, spec in inputs.items()}
     if options.narrows:
-        own_types = {name + GRAD: slot.dtype for name, slot in given.items() if slot.tensor.role is ROW}
+        own_types = {name + GRAD: slot.dtype for name, slot in given.items() if slot.tensor.role in (ROW, Role.TABLE)}
         own = own._replace(dtypes={**own.dtypes, **own_types})
     declared = [
         *operator.outputs,
@@ -200,6 +200,7 @@ def compile_program(
         outputs={name: slots[name] for name in wanted},
         axes=len(lead),
         levels=len(levels),
+        finds_rows=own.finds_rows,
         nodes=tuple(nodes),
         slots=slots,
         guards=shapes.guards,

@@ -9,8 +9,9 @@ from opcli.engine.plan.program import ROW, SEQUENCE, Sweep
 from opcli.errors import InputError, Option
 from opcli.host import memory
 from opcli.kernels.launch import Launcher
+from opcli.kernels.tables import gather
 from opcli.ops.declare import Operator
-from opcli.ops.job import Block, Job, Pass
+from opcli.ops.job import Block, Job, Pass, SparseRows
 from opcli.ops.plan import Slot
 from opcli.ops.tensors import GRAD, Role
 
@@ -59,13 +60,17 @@ class Runner:
             else:
                 kernels(block)
 
+    def _rounded(self, sums: Any, slot: Slot) -> Any:
+        is_ready = type(sums) is SparseRows or sums.dtype == slot.dtype
+        return sums if is_ready else gather(self._launcher, sums, slot.dtype)
+
     def finish(self) -> dict[str, Slabs]:
         """The results that no block holds. Those of the role TABLE or TILED add up over the parts of a job."""
         finished: dict[str, Slabs] = {}
         for node, kernels in self._passes:
             for name, values in kernels.finish().items():
                 if name in node.writes:
-                    finished[name] = [(0, values)]
+                    finished[name] = [(0, self._rounded(values, self._sweep.writes[name]))]
         for name in self._tables:
             if name + GRAD in self._sweep.writes and self._sweep.reads[name].tensor.role is Role.TILED:
                 finished[name + GRAD] = self._tables[name].gradient()

@@ -81,9 +81,7 @@ def hold(job: Job, name: str, matrix: Any, launcher: Launcher) -> Any:
         return Whole(launcher, matrix, job.plan.outputs.get(name + GRAD))
     if (rows := job.table_rows.get(name)) is None:
         return matrix
-    if isinstance(matrix, np.ndarray):
-        return matrix.take(rows, 0)
-    return gather(launcher, matrix, np.float64 if matrix.itemsize == 8 else np.float32, launcher.put(rows))
+    return gather(launcher, matrix, matrix.dtype, launcher.put(rows))
 
 
 def require_room(program: Program, job: Job) -> None:

@@ -4,6 +4,8 @@ from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from opcli.engine.plan.program import ROW, SEQUENCE, Program
 from opcli.engine.run import results, survey, tables
 from opcli.engine.run.blocks import as_matrix
@@ -15,6 +17,7 @@ from opcli.ops.job import Block, Job
 from opcli.ops.padding import on_host
 from opcli.storage.arrays import ArraySink, copied_levels
 from opcli.storage.offsets import evenly
+from opcli.storage.spelling import sparse_names
 
 
 def _indices(program: Program, job: Job, block: Block) -> Iterator[Block]:
@@ -35,12 +38,13 @@ def run_whole(
         given[name] = as_matrix(job, slot, arrays[name], count)
     if program.derived or program.screens:
         job = survey.with_labels(program, job, partial(_indices, program, job, given))
-    if program.sparse:
+    finds_rows = program.sparse and program.finds_rows and launcher.module == "cpu"
+    if program.sparse and not finds_rows:
         job = survey.with_table_rows(program, job, partial(_indices, program, job, given))
     if launcher.module != "cpu":
         block = given.holding(dict(zip(given, map(launcher.put, given.values()), strict=True)))
         block.offsets = launcher.put(block.offsets)
-    elif program.grad:
+    elif program.grad and not finds_rows:
         tables.require_room(program, job)
     held = {}
     for name in program.tables:
@@ -55,13 +59,17 @@ def run_whole(
                 found[name] = block[name] if is_matrix else block[name].reshape(job.shape(slot))
             if lod and slot.tensor.lod and (levels := lod[slot.tensor.lod]):
                 found |= copied_levels(name, levels, launcher)
-        if program.sparse:
+        if job.table_rows:
             sink = ArraySink(results.layouts(program, job, [], but=found), launcher)
             results.write_rest(program, job, [], runner.finish(), sink)
             found |= sink.arrays()
         elif not found.keys() >= program.outputs.keys():
             for name, [(_, values)] in runner.finish().items():
-                if name in program.outputs:
+                if name in program.sparse:
+                    rows, height = sparse_names(name)
+                    found[rows], found[name] = values
+                    found[height] = np.array(program.outputs[name].shape[0], np.int64)
+                elif name in program.outputs:
                     found[name] = launcher.put(values).reshape(program.outputs[name].shape)
         launcher.wait()
     except Fault as fault:

@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 
 from opcli.errors import InputError, Option, ignoring
-from opcli.host import Array
+from opcli.host import INT32, Array
 from opcli.ops import sequence_pool
 from opcli.ops.attributes import Attribute
 from opcli.ops.declare import PREFETCH, SPARSE, Operator
@@ -54,7 +54,10 @@ def infer(specs: Specs) -> Inferred:
     if not specs.grad:
         return inferred
     routed = 0 if pooltype in sequence_pool.ROOTS else specs["D"] * specs.dtype.itemsize
-    return inferred._replace(unread=[] if "Weights" in specs else ["W"], scratch=40 + routed)
+    fits_a_key = specs["R"] < 2**31 and specs.row_type == INT32  # of 64 bits, which holds a row of W and one of Ids
+    return inferred._replace(
+        unread=[] if "Weights" in specs else ["W"], scratch=48 + routed, finds_rows=fits_a_key and specs.has_rows
+    )
 
 
 def table_rows(job: Job, block: Block) -> Array:

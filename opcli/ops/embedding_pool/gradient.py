@@ -7,7 +7,7 @@ import numpy as np
 from opcli.kernels import LANES
 from opcli.kernels.primitives import Matrix, cast, fma, load, present, rank, team, total, type_of
 from opcli.kernels.scalars import team_sum
-from opcli.kernels.tables import Picks
+from opcli.kernels.tables import Picks, RowSums
 from opcli.ops.job import Block
 from opcli.ops.sequence_pool import ROOTS
 from opcli.ops.sequence_pool.passes import Pooling
@@ -43,9 +43,14 @@ def assign(item: int, rows: Rows, cut: Cut, roots: int, picks: Picks, dy: Matrix
 
 
 class Gradient(Pooling):
-    def prepare(self) -> None:
-        if "W@GRAD" in self.plan.outputs:
-            self.sums = self.row_sums("W")
+    _sums: RowSums | None = None
+
+    def sums(self) -> RowSums:
+        self._sums = self._sums or self.row_sums("W")
+        return self._sums
+
+    def add(self, block: Block, picks: Picks) -> None:
+        self.sums().add(picks)
 
     def __call__(self, block: Block) -> None:
         launcher = self.launcher
@@ -66,7 +71,7 @@ class Gradient(Pooling):
         args = rows, cut, roots or 0, picks, dy, block.get("Weights@GRAD")
         launcher.run_rows(assign, cut.slots + len(dy), (dy, rows.values), *args)
         if "W@GRAD" in self.plan.outputs and count:
-            self.sums.add(picks)
+            self.add(block, picks)
 
     def finish(self) -> dict[str, Any]:
-        return {"W@GRAD": self.sums.finish()[0]} if "W@GRAD" in self.plan.outputs else {}
+        return {"W@GRAD": self.sums().finish()[0]} if "W@GRAD" in self.plan.outputs else {}

@@ -1,5 +1,7 @@
 """sequence-pool on the CPU."""
 
+from typing import NamedTuple
+
 from opcli.kernels import LANES, native
 from opcli.kernels.launch import Threads
 from opcli.kernels.primitives import Matrix, any_of, count_of, first_of, last_of, load, positions
@@ -57,16 +59,36 @@ def _width(plan: Plan) -> int:
     return plan["D"] if "Ids" in plan else plan.inputs["X"].width
 
 
-def _launch(plan: Plan) -> tuple[Kernel, int, int, int]:
-    """The kernel, the bytes that a row costs, and the lanes for a large block and for a small one."""
+class Launch(NamedTuple):
+    kernel: Kernel
+    row_bytes: int
+    """What a row costs."""
+    lanes: int
+    common_lanes: int
+    """Those for a small block."""
+
+    def run(self, cpu: Threads, rows: Rows, cut: Cut, rule: Rule, out: Pooled) -> None:
+        kernel, row_bytes, lanes, common_lanes = self
+        if cut.rows * row_bytes < WORTH_COMPILING:
+            lanes = common_lanes
+        if out.owners is None:
+            cpu.run(kernel, cut.rows + len(out.values), row_bytes, rows, cut, rule, out, lanes=lanes)
+        else:
+            cpu.run(kernel, cut.slots, cut.tile * row_bytes / 2, rows, cut, rule, out, lanes=lanes)
+
+
+def launch_for(plan: Plan, is_max: bool) -> Launch:
     width = _width(plan)
-    is_max = plan.attrs["pooltype"] == "MAX"
     lane_bytes = plan.dtype.itemsize + (8 if is_max else 0)
     # A masked load fetches every line that its vector spans, which for a row of a table is one miss more.
     is_narrow = "Ids" in plan and width <= LANES // 2 and not is_max
-    fitting = LANES // 2 if is_narrow else strip_lanes(width, lane_bytes)
-    common = strip_lanes(min(width, 2 * LANES), lane_bytes)
-    return maximum if is_max else add, width * plan.dtype.itemsize + 64, fitting, common
+    lanes = LANES // 2 if is_narrow else strip_lanes(width, lane_bytes)
+    common_lanes = strip_lanes(min(width, 2 * LANES), lane_bytes)
+    return Launch(maximum if is_max else add, width * plan.dtype.itemsize + 64, lanes, common_lanes)
+
+
+def _launch(plan: Plan) -> Launch:
+    return launch_for(plan, plan.attrs["pooltype"] == "MAX")
 
 
 class Forward(passes.Forward):
@@ -82,11 +104,10 @@ class Forward(passes.Forward):
         return native.call(has_piece, 0, cut.slots, (cut,)) != native.DONE
 
     def reduce(self, rows: Rows, cut: Cut, rule: Rule, out: Pooled, pieces: Pooled) -> None:
-        kernel, row_bytes, fitting, common = self.plan.kept[_launch]
-        lanes = fitting if cut.rows * row_bytes >= WORTH_COMPILING else common
-        self.launcher.run(kernel, cut.rows + len(out.values), row_bytes, rows, cut, rule, out, lanes=lanes)
+        launch = self.plan.kept[_launch]
+        launch.run(self.launcher, rows, cut, rule, out)
         if pieces.owners is not None:
-            self.launcher.run(kernel, cut.slots, cut.tile * row_bytes / 2, rows, cut, rule, pieces, lanes=lanes)
+            launch.run(self.launcher, rows, cut, rule, pieces)
 
 
 class Gradient(passes.Pooling):

@@ -24,6 +24,10 @@ def as_row(array: Matrix) -> Any:
     """All the entries of an array as one row."""
 
 
+def as_bits(array: Matrix) -> Any:
+    """The same memory as integers of the same size, so that a copy converts nothing. CPU only."""
+
+
 # Vectors. `for column in range(0, width, LANES)` with `load` and `store` serves every width. A GPU launch chooses
 # lanes that divide the width.
 

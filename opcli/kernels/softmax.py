@@ -27,7 +27,6 @@ from opcli.kernels.primitives import (
     rank,
     store,
     store_whole,
-    stream,
     team,
     team_barrier,
     total,
@@ -185,16 +184,6 @@ def scaled_softmax(x: Matrix, i: int, top: Any, scale: Any, less: Any, dx: Matri
             store(dx, i, c, _scaled(load(x, i, c, top), form))
 
 
-def _streamed_softmax(x: Matrix, i: int, top: Any, scale: Any, less: Any, dx: Matrix) -> None:
-    """As `scaled_softmax`, past the cache. Every entry goes through the same vector code, wherever `dx` lies."""
-    form = cast(top, x), cast(scale, x), cast(less, x)
-    last = x.shape[1] - LANES
-    for c in (0, LANES, last):
-        store_whole(dx, i, c, _scaled(load_whole(x, i, c), form))
-    for c in range(until_aligned(dx, i, 0), last + 1, LANES):
-        stream(dx, i, c, _scaled(load_whole(x, i, c), form))
-
-
 def mean_of(x: Matrix, i: int) -> float:
     """The mean of a row, in float64."""
     sums = cast(cast(0, x), np.float64)
@@ -227,13 +216,12 @@ class Slopes(NamedTuple):
     at_labels: Matrix
     """Scratch [N, NT], which gets the gradient at the labels."""
     dx: Matrix
-    is_apart: bool = False
-    """`dx` is not the logits themselves."""
+    """It may be the logits themselves."""
     smoothing: float = 0.0
 
 
 def softmax_gradient(i: int, x: Matrix, targets: Targets, slopes: Slopes) -> bool:
-    dy, at_labels, dx, is_apart, smoothing = slopes
+    dy, at_labels, dx, smoothing = slopes
     count = counted_labels(targets, i, x.shape[1])
     labels = targets.labels
     real = type_of(x)
@@ -254,10 +242,7 @@ def softmax_gradient(i: int, x: Matrix, targets: Targets, slopes: Slopes) -> boo
             plain = (math.exp(x[i, labels[i, t]] - top) - share - share * rest) * scale
             at_labels[i, t] = plain + (moved * share - less)
     team_barrier()  # so that the labels' logits are read before `dx`, which may be `x`, is written
-    if not ON_GPU and is_apart and x.shape[1] >= PART:
-        _streamed_softmax(x, i, top, scale, less, dx)
-    else:
-        scaled_softmax(x, i, top, scale, less, dx)
+    scaled_softmax(x, i, top, scale, less, dx)
     team_barrier()  # so that no thread's softmax overwrites the labels' entries
     for t in range(labels.shape[1] if rank() == 0 else 0):
         if labels[i, t] != targets.ignored:

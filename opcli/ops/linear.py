@@ -1,11 +1,13 @@
 """The frame of the losses on logits X·Wᵀ that never exist: the rows that count, and a sweep of panels over each W.
 
 A sweep folds each panel into a running summary of each row. The gradient needs the finished summary, so a second sweep
-computes the panels again, unless one panel can hold all the classes.
+computes the panels again, unless some rows' panels for all the classes can be kept.
 """
 
 import math
+from collections import deque
 from collections.abc import Iterator
+from enum import Enum
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,20 +17,34 @@ from opcli.kernels.launch import Launcher
 from opcli.kernels.panels import Head
 from opcli.kernels.tables import gather
 from opcli.ops.declare import HeadNames
-from opcli.ops.job import Block, Pass, Slab
+from opcli.ops.job import Block, Pass
 
 PANEL_ROWS = 1024  # the most on the CPU; a GPU's larger panels have more in proportion
 
 
-class Tile(NamedTuple):
-    """The same rows and classes, for each of the operator's heads."""
+class Classes(NamedTuple):
+    """The same range of classes, for each of the operator's heads."""
 
+    first: int
+    ws: list[Any]
+    heads: list[Head]
+    dw: Any
+    """Their rows of the first head's gradient, or None."""
+
+
+class Tile(NamedTuple):
     rows: slice
     """Among those that count."""
-    slab: Slab
-    """The first head's part of W, and of its gradient."""
+    classes: Classes
     products: list[Any]
-    heads: list[Head]
+
+
+class Stage(Enum):
+    """What has been done for a tile whose slopes are wanted."""
+
+    NOTHING = "it has all the classes, and is yet to be folded into the summaries"
+    SUMMARISED = "the summaries are complete, and its products are new"
+    FOLDED = "the summaries are complete, and its products have become logits"
 
 
 class Sweeps(Pass[Launcher]):
@@ -47,20 +63,29 @@ class Sweeps(Pass[Launcher]):
         bias = block[names.bias][first : first + count].reshape(1, -1) if names.bias in block else None
         return Head(bias, self.plan.attrs[names.scale], self.plan.attrs[names.cap])
 
-    def sweep(self, block: Block, columns: int, summing: bool = False) -> Iterator[Tile]:
-        launcher = self.launcher
-        dtype = self.plan.dtype
+    def ranges(self, block: Block, columns: int, summing: bool = False) -> Iterator[Classes]:
+        """With each W in its stored type."""
         sides = self.plan.operator.heads
         all_slabs = zip(*(block[names.weight].slabs(summing) for names in sides), strict=True)
         for slabs in all_slabs if len(self.rows) else ():
             for part in panels.spans(len(slabs[0].values), columns):
-                ws = [slab.values[part] for slab in slabs]
-                ws = [w if w.dtype == dtype else gather(launcher, w, dtype) for w in ws]
-                own = Slab(slabs[0].first + part.start, ws[0], None if slabs[0].sums is None else slabs[0].sums[part])
-                heads = [self.head(block, names, own.first, len(ws[0])) for names in sides]
-                for rows in panels.spans(len(self.rows), panels.panel_rows(launcher, len(ws[0]), dtype)):
-                    products = [panels.logits(launcher, x[rows], w) for x, w in zip(self.xs, ws, strict=True)]
-                    yield Tile(rows, own, products, heads)
+                first = slabs[0].first + part.start
+                heads = [self.head(block, names, first, part.stop - part.start) for names in sides]
+                dw = None if slabs[0].sums is None else slabs[0].sums[part]
+                yield Classes(first, [slab.values[part] for slab in slabs], heads, dw)
+
+    def widened(self, classes: Classes) -> Classes:
+        dtype = self.plan.dtype
+        return classes._replace(ws=[w if w.dtype == dtype else gather(self.launcher, w, dtype) for w in classes.ws])
+
+    def tile(self, rows: slice, classes: Classes) -> Tile:
+        factors = zip(self.xs, classes.ws, strict=True)
+        return Tile(rows, classes, [panels.logits(self.launcher, x[rows], w) for x, w in factors])
+
+    def sweep(self, block: Block, columns: int, summing: bool = False) -> Iterator[Tile]:
+        for classes in map(self.widened, self.ranges(block, columns, summing)):
+            most = panels.panel_rows(self.launcher, len(classes.ws[0]), self.plan.dtype)
+            yield from (self.tile(rows, classes) for rows in panels.spans(len(self.rows), most))
 
     def columns(self) -> int:
         """Of a panel. Neither it nor its part of W is much larger than the device likes."""
@@ -68,18 +93,25 @@ class Sweeps(Pass[Launcher]):
         rows = min(len(self.rows), PANEL_ROWS * math.isqrt(entries >> 21 or 1))
         return max(entries // max(rows, *(x.shape[1] // 2 for x in self.xs), 1), 64)
 
-    def summarise(self, block: Block) -> None:
-        """Fold every panel into the rows' summaries."""
+    def fold(self, block: Block, tile: Tile) -> None:
+        """Turn a tile's products into logits, and add them to the rows' summaries."""
         raise NotImplementedError
+
+    def summarise(self, block: Block) -> None:
+        for tile in self.sweep(block, self.columns()):
+            self.fold(block, tile)
 
 
 class Gradient(Sweeps):
+    _has_sums = False
+    """An earlier block has added to W's gradient."""
+
     def prepare(self) -> None:
         is_wanted = "Bias@GRAD" in self.plan.outputs
         self.dbias = self.launcher.zeros((self.plan["K"], 1), self.plan.dtype) if is_wanted else None
 
-    def slopes(self, block: Block, tile: Tile, is_whole: bool) -> None:
-        """Turn the first head's products into their gradient. If `is_whole`, they have yet to be summarised."""
+    def slopes(self, block: Block, tile: Tile, stage: Stage) -> None:
+        """Turn the first head's products into their gradient."""
         raise NotImplementedError
 
     def _holds_all_classes(self, block: Block) -> bool:
@@ -91,24 +123,48 @@ class Gradient(Sweeps):
         enough = panels.panel_rows(launcher, plan["K"], plan.dtype) >= min(len(self.rows), panels.LEAST_ROWS)
         return block["W"].is_whole and enough and copied <= 8 * launcher.panel_bytes
 
+    def _kept_tiles(self, block: Block, summing: bool) -> Iterator[Tile]:
+        """A few rows at a time. Their logits take at most the room of W's gradient."""
+        most = min(max(self.plan["D"] // 2, panels.LEAST_ROWS), PANEL_ROWS)
+        ranges = list(self.ranges(block, self.columns(), summing))
+        for rows in panels.spans(len(self.rows), most):
+            kept = deque[Tile]()
+            for classes in ranges:
+                self.fold(block, tile := self.tile(rows, self.widened(classes)))
+                kept.append(tile._replace(classes=classes))
+            while kept:
+                tile = kept.popleft()
+                yield tile._replace(classes=self.widened(tile.classes))
+
+    def _tiles(self, block: Block) -> tuple[Stage, Iterator[Tile]]:
+        summing = "W@GRAD" in self.plan.outputs
+        if self._holds_all_classes(block):
+            return Stage.NOTHING, self.sweep(block, self.plan["K"], summing)
+        if self.plan["D"] >= panels.LEAST_ROWS and all(
+            block[each.weight].is_whole for each in self.plan.operator.heads
+        ):
+            return Stage.FOLDED, self._kept_tiles(block, summing)
+        self.summarise(block)
+        return Stage.SUMMARISED, self.sweep(block, self.columns(), summing)
+
     def differentiate(self, block: Block, places: Any) -> None:
         launcher = self.launcher
         dtype = self.plan.dtype
         x = self.xs[0]
-        if not (is_whole := self._holds_all_classes(block)):
-            self.summarise(block)
-        dx = launcher.zeros(x.shape, dtype) if "X@GRAD" in block else None
+        dx = launcher.empty(x.shape, dtype) if "X@GRAD" in block else None
         ones = None if self.dbias is None else panels.ones(launcher, len(x), dtype)
-        for tile in self.sweep(block, self.plan["K"] if is_whole else self.columns(), "W@GRAD" in self.plan.outputs):
-            self.slopes(block, tile, is_whole)
-            first, w, dw = tile.slab
+        stage, tiles = self._tiles(block)
+        for tile in tiles:
+            self.slopes(block, tile, stage)
+            first, (w, *_), _, dw = tile.classes
             dz = tile.products[0]
             if dx is not None:
-                launcher.matmul(dz, w, dx[tile.rows], add=True)
+                launcher.matmul(dz, w, dx[tile.rows], add=first > 0)
             if dw is not None:
-                launcher.matmul(dz, x[tile.rows], dw, flip_a=True, add=True)
+                launcher.matmul(dz, x[tile.rows], dw, flip_a=True, add=self._has_sums or tile.rows.start > 0)
             if self.dbias is not None and ones is not None:
                 launcher.matmul(dz, ones[tile.rows], self.dbias[first : first + len(w)], flip_a=True, add=True)
+        self._has_sums |= len(x) > 0
         if dx is not None:
             gather(launcher, dx, dtype, places, out=block["X@GRAD"])
 

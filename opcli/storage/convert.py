@@ -7,7 +7,7 @@ import numpy as np
 from numpy import ndarray
 
 from opcli.errors import InputError, Words
-from opcli.host import Array, DType, Shape, is_bfloat16, widened
+from opcli.host import Array, DType, Shape, buffers, is_bfloat16, widened
 
 
 def _exact_digits(dtype: DType) -> int:
@@ -42,9 +42,12 @@ def convert(rows: Any, dtype: DType, label: str, shape: Shape, start: int = 0, h
     if is_usable(rows, dtype):
         return rows
     rows = np.asarray(rows)
+    matrix = buffers.empty(rows.shape, dtype)
     if rows.dtype == dtype or rows.dtype.kind in "ib" or (rows.dtype.kind == "u" and rows.dtype.itemsize < 8):
-        return np.array(rows, dtype, order="C")
+        matrix[...] = rows
+        return matrix
     if dtype.kind == "i":
         _check_whole(rows, label, shape, start, hint)
     with np.errstate(over="ignore", invalid="ignore"):
-        return np.array(widened(rows) if is_bfloat16(rows.dtype) and rows.dtype != dtype else rows, dtype, order="C")
+        matrix[...] = widened(rows) if is_bfloat16(rows.dtype) else rows
+    return matrix

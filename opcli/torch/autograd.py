@@ -56,7 +56,11 @@ class _Roles(NamedTuple):
 
 @lru_cache(256)
 def _roles(
-    operator: Operator, keys: tuple[str, ...], ignore: tuple[str, ...], needed: tuple[bool, ...], results: tuple[str, ...]
+    operator: Operator,
+    keys: tuple[str, ...],
+    ignore: tuple[str, ...],
+    needed: tuple[bool, ...],
+    results: tuple[str, ...],
 ) -> _Roles:
     main = operator.differentiated
     # A result that has to be asked for is tracked, so that a term in it is an error and is not lost.

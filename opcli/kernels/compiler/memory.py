@@ -218,5 +218,11 @@ def as_row(typing: Any, array: Any) -> Any:
 
 
 @intrinsic
+def as_bits(typing: Any, array: Any) -> Any:
+    bits = Matrix(f"uint{8 * array.itemsize}", array.ndim, array.lanes)
+    return bits(array), lambda context, builder, signature, args: args[0]
+
+
+@intrinsic
 def type_of(typing: Any, array: Any) -> Any:
     return types.NumberClass(array.dtype)(array), lambda context, *_: context.get_dummy_value()

@@ -25,7 +25,7 @@ from opcli.kernels.scalars import team_sum
 from opcli.kernels.softmax import mean_of, merge, run_softmax, scaled_softmax, summary
 from opcli.ops import linear
 from opcli.ops.job import Block
-from opcli.ops.linear import Tile
+from opcli.ops.linear import Stage, Tile
 from opcli.ops.metrics import BY_ROW, has_metrics
 
 TOP, REST, AT_LABEL, MEAN, MOMENT, BEST, BEFORE = COLUMNS = range(7)
@@ -105,14 +105,14 @@ def guess_at_label(i: int, x: Matrix, w: Matrix, first: int, labels: Any, head: 
             guesses[i, 0] = value + type_of(x)(head.bias[0, row]) if present(head.bias) else value
 
 
-def slopes(i: int, panel: Panel, is_whole: bool, dy: Matrix) -> None:
+def slopes(i: int, panel: Panel, is_whole: bool, is_folded: bool, dy: Matrix) -> None:
     """The products become their gradient."""
     z = panel.z
     head = panel.head
     if is_whole:
         fold(i, panel)
         team_barrier()  # so that the team sees the state that its first thread wrote
-    else:
+    elif not is_folded:
         finish_logits(i, z, head)
     top, rest = panel.state[i, TOP], panel.state[i, REST]
     scale = dy[panel.rows[i], 0] / (1 + rest)
@@ -160,8 +160,8 @@ class Sweeps(linear.Sweeps):
     def panel(self, block: Block, tile: Tile) -> Panel:
         return Panel(
             z=tile.products[0],
-            first=tile.slab.first,
-            head=tile.heads[0],
+            first=tile.classes.first,
+            head=tile.classes.heads[0],
             rows=self.rows[tile.rows],
             labels=block.targets.labels,
             state=self.state[tile.rows],
@@ -169,10 +169,9 @@ class Sweeps(linear.Sweeps):
             smoothing=self.plan.attrs["label_smoothing"],
         )
 
-    def summarise(self, block: Block) -> None:
-        for tile in self.sweep(block, self.columns()):
-            panel = self.panel(block, tile)
-            run_softmax(self.launcher, fold, (panel.z,), panel, also=(panel.head.bias,))
+    def fold(self, block: Block, tile: Tile) -> None:
+        panel = self.panel(block, tile)
+        run_softmax(self.launcher, fold, (panel.z,), panel, also=(panel.head.bias,))
 
     def write_loss(self, block: Block, places: Any) -> None:
         args = places, self.state, self.plan.attrs["label_smoothing"], block["Loss"]
@@ -212,9 +211,9 @@ class Forward(Sweeps):
 
 
 class Gradient(Sweeps, linear.Gradient):
-    def slopes(self, block: Block, tile: Tile, is_whole: bool) -> None:
+    def slopes(self, block: Block, tile: Tile, stage: Stage) -> None:
         panel = self.panel(block, tile)
-        args = panel, is_whole, block["Loss@GRAD"]
+        args = panel, stage is Stage.NOTHING, stage is Stage.FOLDED, block["Loss@GRAD"]
         run_softmax(self.launcher, slopes, (panel.z, panel.z), *args, also=(panel.head.bias,))
 
     def __call__(self, block: Block) -> None:

@@ -11,7 +11,7 @@ from opcli.kernels.primitives import Matrix, load, rank, store, team
 from opcli.kernels.softmax import run_softmax
 from opcli.ops import linear
 from opcli.ops.job import Block
-from opcli.ops.linear import Tile
+from opcli.ops.linear import Stage, Tile
 
 STATE = 8  # numbers in a summary
 
@@ -51,11 +51,12 @@ def fold(i: int, panels: Panels) -> None:
     _folded(i, panels)
 
 
-def slopes(i: int, panels: Panels, is_whole: bool, rows: Matrix, dy: Matrix) -> None:
+def slopes(i: int, panels: Panels, is_whole: bool, is_folded: bool, rows: Matrix, dy: Matrix) -> None:
     """The products in `z` become their gradient. `rows` has the block's row for each."""
     z = panels.z
-    finish_logits(i, z, panels.head)
-    finish_logits(i, panels.t, panels.target_head)
+    if not is_folded:
+        finish_logits(i, z, panels.head)
+        finish_logits(i, panels.t, panels.target_head)
     summary = _folded(i, panels) if is_whole else _kept(panels.state, i)
     for c in range(rank() * LANES, z.shape[1], team() * LANES):
         logits = load(z, i, c, summary[0][1])
@@ -76,13 +77,12 @@ class Sweeps(linear.Sweeps):
 
     def launch(self, kernel: Any, tile: Tile, *args: Any) -> None:
         z, t = tile.products
-        head, target_head = tile.heads
-        panels = Panels(z, t, head, target_head, tile.slab.first, self.state[tile.rows])
+        head, target_head = tile.classes.heads
+        panels = Panels(z, t, head, target_head, tile.classes.first, self.state[tile.rows])
         run_softmax(self.launcher, kernel, (z, t), panels, *args, also=(head.bias, target_head.bias))
 
-    def summarise(self, block: Block) -> None:
-        for tile in self.sweep(block, self.columns()):
-            self.launch(fold, tile)
+    def fold(self, block: Block, tile: Tile) -> None:
+        self.launch(fold, tile)
 
     def write_results(self, block: Block, places: Any) -> None:
         self.launcher.run(write_results, len(places), 128, places, self.state, block.get("Loss"), block.get("SameTop"))
@@ -96,8 +96,9 @@ class Forward(Sweeps):
 
 
 class Gradient(Sweeps, linear.Gradient):
-    def slopes(self, block: Block, tile: Tile, is_whole: bool) -> None:
-        self.launch(slopes, tile, is_whole, self.rows[tile.rows], block["Loss@GRAD"])
+    def slopes(self, block: Block, tile: Tile, stage: Stage) -> None:
+        done = stage is Stage.NOTHING, stage is Stage.FOLDED
+        self.launch(slopes, tile, *done, self.rows[tile.rows], block["Loss@GRAD"])
 
     def __call__(self, block: Block) -> None:
         places = self.start(block)

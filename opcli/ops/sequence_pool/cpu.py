@@ -120,6 +120,8 @@ class Gradient(passes.Pooling):
         if roots is None:
             return self.route(block, dy, dx)
         rows = max(TILE // max(dx.shape[1], 1), 1)
-        out = Streamed(dx.reshape(1, -1), scratch(1, rows * dx.shape[1] + SPARE * LANES, self.plan.dtype))
+        tile = scratch(1, rows * dx.shape[1] + SPARE * LANES, dx.dtype)
+        choices = scratch(2, max(self.launcher.vectors(dx.shape[1]), 1) * LANES, dx.dtype)
+        out = Streamed(dx.reshape(1, -1), tile, choices)
         args = block.get("Mask"), self.cut(block, rows), roots, dy, out
         self.launcher.run(spread, len(dx), dx.shape[1] * dx.itemsize + 16, *args)

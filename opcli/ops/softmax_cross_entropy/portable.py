@@ -128,6 +128,10 @@ class Forward(Pass[Launcher]):
 
 
 class Gradient(Pass[Launcher]):
+    def with_hard_labels(self, block: Block, slopes: Slopes) -> None:
+        x = block["Logits"]
+        run_softmax(self.launcher, softmax_gradient, (x, slopes.dx), x, block.targets, slopes, peeled=True)
+
     def __call__(self, block: Block) -> None:
         x = block["Logits"]
         label = block["Label"]
@@ -137,5 +141,4 @@ class Gradient(Pass[Launcher]):
         if self.plan.attrs["soft_label"]:
             args = x, Soft(label, smoothing), block.targets, self.plan.compat, dy, dx
             return run_softmax(self.launcher, soft_gradient, (x, label, dx), *args)
-        slopes = Slopes(dy, self.launcher.empty(label.shape, self.plan.dtype), dx, True, smoothing)
-        run_softmax(self.launcher, softmax_gradient, (x, dx), x, block.targets, slopes, peeled=True)
+        self.with_hard_labels(block, Slopes(dy, self.launcher.empty(label.shape, self.plan.dtype), dx, smoothing))

@@ -19,7 +19,7 @@ test-floors:
 	$(PYTHON) -m venv $(FLOORS)
 	$(PYTHON) tests/floors.py arrow remote cluster plot >$(FLOORS)/floors.txt
 	$(FLOORS)/bin/python -m pip install --quiet --requirement $(FLOORS)/floors.txt hypothesis pytest pytest-xdist safetensors
-	$(FLOORS)/bin/python -m pytest -n auto --maxprocesses 4 --quiet -m floors --ignore tests/test_torch.py
+	$(FLOORS)/bin/python -m pytest -n auto --maxprocesses 4 --quiet -m floors --ignore tests/pytorch
 
 lint: $(VENV)/.installed-test
 	$(BIN)/ruff check .

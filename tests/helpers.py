@@ -23,6 +23,8 @@ from opcli.checks.reference import reference
 from opcli.checks.rounding import tolerances
 from opcli.cli import invoke
 from opcli.cli.console import console
+from opcli.engine.call import caller
+from opcli.ops.tensors import Role
 
 ROOT = Path(__file__).resolve().parent.parent
 SAMPLES = ROOT / "sample_data"
@@ -217,6 +219,23 @@ def assert_conforms(problem, grad, actual):
 def call(problem, grad, tensors, **options):
     compat = "paddle" if problem.compat else None
     return opcli.run(problem.operator.name, tensors, grad=grad, compat=compat, **problem.attrs, **options)
+
+
+def assert_narrow_gradients(problem, device="cpu", **options):
+    """A gradient in its input's 16-bit type is the float32 one, rounded once."""
+    wide, narrow = (
+        caller(problem.operator.name, grad=True, narrows=narrows, device=device, **options)(
+            problem.tensors, problem.attrs
+        )
+        for narrows in (False, True)
+    )
+    for tensor in (t for t in problem.operator.inputs if t.name + "@GRAD" in wide and t.role is not Role.TILED):
+        dtype = problem.tensors[tensor.name].dtype
+        found = narrow[tensor.name + "@GRAD"]
+        with np.errstate(over="ignore"):
+            expected = wide[tensor.name + "@GRAD"].astype(dtype)
+        assert found.dtype.name == expected.dtype.name
+        np.testing.assert_array_equal(found.view(dtype).astype("f4"), expected.astype("f4"), tensor.name)
 
 
 def assert_random_cases_conform(operator, **options):

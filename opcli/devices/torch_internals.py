@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch._C import _are_functorch_transforms_active, _get_tracing_state
+from torch._C import _are_functorch_transforms_active, _is_tracing
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
@@ -25,11 +25,12 @@ def allow_repeated_backward() -> None:
 
 is_transformed = _are_functorch_transforms_active
 """Whether a transform of torch.func is running."""
+is_jit_tracing = _is_tracing
 
 
 def is_watched() -> bool:
     """Whether a tracer, a transform or a mode must see each operation."""
-    return is_in_torch_dispatch_mode() or is_transformed() or _get_tracing_state() is not None
+    return is_in_torch_dispatch_mode() or is_transformed()
 
 
 def has_tangent(values: Iterable[Any]) -> bool:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 import torch
 
-from opcli.devices.torch_internals import has_tangent, is_transformed
+from opcli.devices.torch_internals import has_tangent, is_jit_tracing, is_transformed
 from opcli.engine.bind.names import meaning_of
 from opcli.errors import InputError
 from opcli.ops.declare import Operator
@@ -231,7 +231,7 @@ def is_tracked(tensors: Mapping[str, Any]) -> bool:
 def run_call(call: Call, tensors: Mapping[str, Any]) -> dict[str, torch.Tensor]:
     """The results, with their place in autograd's graph."""
     transformed = is_transformed()
-    if not (is_tracked(tensors) or transformed):
+    if not (is_tracked(tensors) or transformed or is_jit_tracing()):  # torch.jit.trace records a node as a whole
         return dispatch(call, tensors) if call.is_dispatched else evaluate(call, tensors)
     if transformed and not call.is_dispatched:  # only the backward pass is transformed, as for a batch of slopes
         call, tensors = for_dispatch(call, tensors)

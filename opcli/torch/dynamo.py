@@ -11,7 +11,7 @@ from opcli.torch.functional import run
 
 @torch.compiler.assume_constant_result
 def _possible_results(operator: str, levels: int) -> tuple[str, ...]:
-    names = []
+    names: list[str] = []
     for tensor in ops.find(operator)[0].outputs:
         names += tensor.name, *(level_name(tensor.name, number) for number in range(levels if tensor.lod else 0))
     return tuple(names)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from opcli.errors import InputError
+from opcli.ops.declare import SPARSE
 from opcli.torch.functional import run
 
 
@@ -27,9 +28,12 @@ class _Head(torch.nn.Module):
         self.in_features = in_features
         self.reduction = reduction
         self.attributes = attributes
-        self.weight = torch.nn.Parameter(torch.empty(rows, in_features, device=device, dtype=dtype))
+        self._hold(torch.nn.Parameter(torch.empty(rows, in_features, device=device, dtype=dtype)))
         self.bias = torch.nn.Parameter(torch.empty(rows, device=device, dtype=dtype)) if bias else None
         self.reset_parameters()
+
+    def _hold(self, weight: torch.nn.Parameter) -> None:
+        self.weight = weight
 
     def reset_parameters(self) -> None:
         bound = 1 / math.sqrt(max(self.in_features, 1))
@@ -46,6 +50,18 @@ class _Head(torch.nn.Module):
         return loss.squeeze(-1) if self.reduction == "none" else loss
 
 
+class _SparseHead(_Head):
+    """Its weight lies in an embedding, `table`: DistributedDataParallel takes a sparse gradient of no other module."""
+
+    def _hold(self, weight: torch.nn.Parameter) -> None:
+        is_sparse = bool(self.attributes.get(SPARSE.name))
+        self.table = torch.nn.Embedding.from_pretrained(weight, freeze=False, sparse=is_sparse)
+
+    @property
+    def weight(self) -> torch.nn.Parameter:
+        return self.table.weight
+
+
 class LinearCrossEntropy(_Head):
     """`torch.nn.Linear` and then cross-entropy, without the logits. Keywords are linear-cross-entropy's attributes."""
 
@@ -56,7 +72,7 @@ class LinearCrossEntropy(_Head):
         return self._loss("linear-cross-entropy", "Loss", {"X": x, "Label": labels, "Mask": mask}, self.attributes)
 
 
-class SampledSoftmax(_Head):
+class SampledSoftmax(_SparseHead):
     """sampled-softmax-loss in training, and the exact loss in evaluation. Keywords are that operator's attributes.
 
     The classes must be numbered from the most frequent on. Without a `seed`, each step draws one from PyTorch.
@@ -76,7 +92,7 @@ class SampledSoftmax(_Head):
         return self._loss("sampled-softmax-loss", "Loss", tensors, {**drawn, **self.attributes})
 
 
-class HierarchicalSigmoid(_Head):
+class HierarchicalSigmoid(_SparseHead):
     """hierarchical-sigmoid, on the Huffman tree of `counts` or else on the default one. Keywords are its attributes."""
 
     def __init__(

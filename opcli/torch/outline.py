@@ -49,8 +49,9 @@ class Compiled(NamedTuple):
     program: Program
 
     def result_names(self) -> list[str]:
-        names = []
-        for name, slot in self.program.outputs.items():
+        """Floats come first, as `torch.library.opcheck` adds all results to the first one."""
+        names: list[str] = []
+        for name, slot in sorted(self.program.outputs.items(), key=lambda item: item[1].dtype.kind == "i"):
             levels = range(self.program.levels)[slot.tensor.lod or slice(0)]
             names += name, *(level_name(name, number) for number in range(len(levels)))
             names += sparse_names(name)[:1] if name in self.program.sparse else ()

@@ -29,7 +29,11 @@ class _Known(torch.autograd.Function):
         may_overwrite = ctx.is_eager and is_last_backward() and not torch.is_grad_enabled()
         found: list[torch.Tensor | None] = [None, None, None]
         for gradient in gradients:
-            found += gradient.detach().mul_(scale) if may_overwrite else gradient * scale, None
+            if not may_overwrite:
+                gradient = gradient * scale
+            elif not (scale.is_cpu and scale.item() == 1):
+                gradient = gradient.detach().mul_(scale)
+            found += gradient, None
         return tuple(found)
 
 

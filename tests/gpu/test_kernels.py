@@ -27,6 +27,7 @@ from opcli.checks.reference import reference
 from opcli.host import arithmetic_dtype
 from opcli.kernels.gpu.card import DeviceArray, open_card
 from opcli.kernels.gpu.launch import stream_of
+from opcli.ops.tensors import Role
 
 ON_CARD = os.environ.get("OPCLI_TEST_GPU") == "card"
 needs_card = pytest.mark.skipif(not ON_CARD, reason="it is too large for the PTX runner, or needs PyTorch on a card")
@@ -69,6 +70,14 @@ def test_cases(each):
         assert all(type(value) is DeviceArray for value in others[-1].values() if value.shape)
         for results in others + ([call(problem, grad, tensors, memory=900)] if is_small(each.case) else []):
             assert_close(results, first, slack=10)
+
+
+@pytest.mark.parametrize("operator", [op for op in operators_on("cuda") if op.differentiated], ids=lambda op: op.name)
+def test_gradient_in_16_bits(operator):
+    dtype = "float16" if operator.pools else "bfloat16"
+    if ON_CARD and any(each.role is Role.TABLE for each in operator.inputs):
+        pytest.skip("a card adds a table's terms in another order each time")
+    helpers.assert_narrow_gradients(Conformance(operator, cases_of(operator)[0], dtype).problem(), "gpu")
 
 
 @pytest.mark.parametrize("classes", [5, 132, 4100])

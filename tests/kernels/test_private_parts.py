@@ -41,6 +41,21 @@ def test_numba_cuda_asks_for_the_card_where_opcli_answers():
     assert "get_current_device" in inspect.getsource(dispatcher.CUDADispatcher.compile_device)
 
 
+@pytest.mark.floors
+def test_numbas_generator_keeps_constants_near_the_code():
+    from llvmlite import ir
+    from numba.core.compiler_lock import global_compiler_lock
+
+    from opcli.kernels.compiler.numba_internals import object_library
+
+    library = object_library("constant")
+    function = ir.Function(module := library.create_ir_module("constant"), ir.FunctionType(ir.DoubleType(), []), "f")
+    ir.IRBuilder(function.append_basic_block()).ret(ir.DoubleType()(1.2345))
+    with global_compiler_lock:
+        library.add_ir_module(module)
+        assert library.emit_native_object() and "movabs" not in library.get_asm_str()
+
+
 def test_pytorchs_stream_handle_and_donated_buffers(monkeypatch):
     torch = pytest.importorskip("torch")
     from torch._functorch import config

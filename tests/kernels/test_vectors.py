@@ -13,6 +13,7 @@ from opcli.host import arithmetic_dtype
 from opcli.kernels import LANES, native
 from opcli.kernels.launch import HOST
 from opcli.kernels.primitives import exp_nonpositive, expm1_nonpositive, load, log, log1p, log1p_unit, store, store_over
+from opcli.kernels.tables import gather
 
 SPECIAL = [0, np.inf, np.nan]
 FUNCTIONS = {
@@ -82,6 +83,16 @@ def test_every_16_bit_pattern_is_read_exactly(dtype):
         np.testing.assert_array_equal(out, x.astype(np.float32))
 
 
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_a_store_rounds_to_the_nearest_16_bit_number(dtype):
+    """At each float32 whose low bits are on or beside a tie of either type."""
+    low = np.uint32([0, 1, 0xFFF, 0x1000, 0x1001, 0x2000, 0x3000, 0x4000, 0x7FFF, 0x8000, 0x8001, 0xFFFF])
+    x = (np.arange(2**16, dtype=np.uint32)[:, None] << 16 | low).view("f4")
+    with np.errstate(all="ignore"):
+        expected = x.astype(arithmetic_dtype(dtype)).astype("f4")
+        np.testing.assert_array_equal(gather(HOST, x, arithmetic_dtype(dtype)).astype("f4"), expected)
+
+
 @pytest.mark.parametrize("array", [np.ones((4, 6))[:, ::2], np.ones((2, 3), ">f8"), np.ones((2, 3)).view(np.matrix)])
 def test_a_kernel_never_misreads_an_array(array):
     with pytest.raises(TypeError, match="plain arrays"):
@@ -91,7 +102,7 @@ def test_a_kernel_never_misreads_an_array(array):
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 processors")
 def test_a_processor_without_wide_registers_or_float16():
     cases = "max-wide or sum-narrow or three-labels-f or softmax-cross-entropy:masked-f"
-    chosen = f"16_bit or (test_case and not file and float32 and ({cases}))"
+    chosen = f"16_bit_ or (test_case and not file and float32 and ({cases}))"
     command = [sys.executable, "-m", "pytest", "-q", "tests/ops/test_conformance.py", __file__, "-k", chosen]
     settings = environment(NUMBA_CPU_NAME="generic", NUMBA_CPU_FEATURES="")
     done = subprocess.run(command, cwd=ROOT, env=settings, capture_output=True, text=True)

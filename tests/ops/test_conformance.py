@@ -6,6 +6,7 @@ import pytest
 from helpers import (
     assert_close,
     assert_conforms,
+    assert_narrow_gradients,
     assert_random_cases_conform,
     assert_recorded,
     assert_refused,
@@ -74,6 +75,14 @@ def test_gradient_with_the_stored_results(each):
 @pytest.mark.parametrize("operator", operators_on("cpu"), ids=lambda operator: operator.name)
 def test_random_cases(operator):
     assert_random_cases_conform(operator)
+
+
+@pytest.mark.parametrize(
+    "each", [run for run in RUNS if run.values[0].operator.differentiated and run.values[0].dtype == "bfloat16"]
+)
+def test_gradient_in_16_bits(each):
+    for memory in (None, 1500):
+        assert_narrow_gradients(each.problem(), memory=memory)
 
 
 @pytest.mark.parametrize("memory", [1, None])

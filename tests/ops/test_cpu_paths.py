@@ -5,6 +5,7 @@ import pytest
 from helpers import SCE
 
 import opcli
+from opcli.engine.call import caller
 from opcli.host import arithmetic_dtype
 from opcli.kernels import native, tiles
 from opcli.kernels.primitives import load_strip, store_strip
@@ -34,7 +35,7 @@ def test_strips_cover_a_row_and_nothing_else(feature, monkeypatch):
 
 @pytest.mark.parametrize(("width", "dtype"), [(3, "float32"), (75, "bfloat16"), (500, "float32")])
 def test_a_sequence_has_the_same_bits_in_any_company(width, dtype, rng):
-    lengths = np.array([*rng.geometric(1 / 30, 150), 0, 1, 32, 33])
+    lengths = np.array([*rng.geometric(1 / 30, 150), 0, 1, 128, 129])
     x = rng.standard_normal((lengths.sum(), width), "f4").astype(arithmetic_dtype(dtype))
     parts = np.split(x, lengths.cumsum()[:-1])
     together = pool(x, lengths, threads=3)
@@ -60,7 +61,7 @@ def test_tiny_and_special_values_are_summed_exactly():
 
 @pytest.mark.parametrize("width", [1, 2, 3, 4, 5, 8, 9])
 def test_narrow_rows_side_by_side(width, rng):
-    lengths = np.arange(30, 90)
+    lengths = np.arange(120, 200)
     x = rng.integers(-99, 99, (lengths.sum(), width)).astype("f4")
     np.testing.assert_array_equal(pool(x, lengths), np.add.reduceat(x, offsets(lengths)[:-1]))
 
@@ -89,6 +90,39 @@ def test_a_loss_keeps_its_digits_however_far_the_label_is_from_the_top(classes, 
     one, many = (opcli.run(SCE, {"Logits": logits, "Label": labels}, threads=count)["Loss"] for count in (1, 3))
     np.testing.assert_allclose(one[:, 0], expected, 5e-6)
     np.testing.assert_array_equal(one, many)
+    slopes = np.exp(others - expected[:, None]) * (leads > -1e20)[:, None]
+    slopes[np.arange(len(leads)), labels] = np.expm1(-expected)
+    one, many = (
+        opcli.run(SCE, {"Logits": logits, "Label": labels}, grad_ones=True, threads=count)["Logits@GRAD"]
+        for count in (1, 3)
+    )
+    np.testing.assert_allclose(one[leads > -1e20], slopes[leads > -1e20], 6e-6, 1e-37)
+    np.testing.assert_array_equal(one, many)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_large_gradient_goes_past_the_cache_unchanged(dtype, rng):
+    x = rng.standard_normal((4200, 2051), "f4").astype(arithmetic_dtype(dtype))
+    jobs = {SCE: {"Logits": x, "Label": np.arange(4200) % 2051}, "sequence-pool": {"X": x, "lengths": [7] * 600}}
+    for operator, tensors in jobs.items():
+        whole, in_blocks = (
+            caller(operator, grad_ones=True, narrows=True, memory=size)(tensors, {}) for size in (None, "8M")
+        )
+        assert all(whole[name].tobytes() == in_blocks[name].tobytes() for name in whole)
+
+
+@pytest.mark.parametrize("width", [3, 8, 40])
+def test_lookups_in_a_large_table_and_their_sparse_gradient(width, rng):
+    w = rng.integers(-9, 9, (200_000, width)).astype("f4")
+    ids = np.where(rng.random(30_000) < 0.3, 7, rng.integers(0, len(w), 30_000))
+    bags = {"Ids": ids.reshape(-1, 2), "W": w}
+    np.testing.assert_array_equal(opcli.run("embedding-pool", bags, pooltype="SUM")["Out"], w[ids[::2]] + w[ids[1::2]])
+    dy = w[:15_000]
+    expected = np.zeros_like(w)
+    np.add.at(expected, ids, dy.repeat(2, 0))
+    found = opcli.run("embedding-pool", bags | {"Out@GRAD": dy}, grad=True, pooltype="SUM", is_sparse=True, threads=3)
+    np.testing.assert_array_equal(found["W@GRAD@ROWS"], np.unique(ids))
+    np.testing.assert_array_equal(found["W@GRAD"], expected[np.unique(ids)])
 
 
 @pytest.mark.parametrize("classes", [3, 100])

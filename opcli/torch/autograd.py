@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 import torch
 
-from opcli.devices.torch_internals import has_tangent, is_jit_tracing, is_transformed
+from opcli.devices.torch_internals import has_tangent, is_jit_tracing, is_transformed, is_watched
 from opcli.engine.bind.names import meaning_of
 from opcli.errors import InputError
 from opcli.ops.declare import Operator
@@ -47,8 +47,9 @@ class _Roles(NamedTuple):
     """Those that the gradient is given."""
     kept: list[int]
     """The results that it is given too. What it would only check is not kept."""
+    has_sums: bool
     offsets: str
-    """The name of the one among those that gives each sequence's rows, if there is one."""
+    """The name of the kept result that gives the rows of each sum, if there is one."""
     gradients: list[str]
     """For each input, the name of its gradient if that is needed."""
     wanted: Wanted
@@ -77,6 +78,7 @@ def _roles(
         main=results.index(main) if main in results else None,
         inputs=[at for at, key in enumerate(keys) if main in results and not is_for_the_gradient(operator, key)],
         kept=[at for at, name in enumerate(results) if name in stored or name in levels[-1:]],
+        has_sums=SEQUENCE_LOSS.name in results,
         offsets=levels[-1] if levels else "",
         gradients=gradients,
         wanted=Wanted(tuple(filter(None, gradients))),
@@ -147,7 +149,8 @@ class _Transformable(torch.autograd.Function):
             ctx.mark_non_differentiable(*[outputs[at] for at in roles.constants])
         if roles.main is None:
             return
-        ctx.shape = outputs[roles.main].shape
+        if roles.has_sums:
+            ctx.shape = outputs[roles.main].shape
         ctx.others = {}
         saved = {}
         for at in roles.inputs:
@@ -182,7 +185,10 @@ class _Transformable(torch.autograd.Function):
         if sums is not None:
             dy = _to_rows(sums, ctx.shape, offsets) + (0 if dy is None else dy)
         tensors[operator.incoming.name] = dy
-        results = run_call(node.call.asking(roles.wanted), tensors)
+        call = node.call.asking(roles.wanted)
+        if not call.is_dispatched and is_watched():  # only the backward pass is traced or transformed
+            call, tensors = for_dispatch(call, tensors)
+        results = run_call(call, tensors)
         found = [None]
         for key, name in zip(node.keys, roles.gradients, strict=True):
             found.append(shaped_like(tensors[key], results, name) if name else None)
@@ -233,8 +239,6 @@ def run_call(call: Call, tensors: Mapping[str, Any]) -> dict[str, torch.Tensor]:
     transformed = is_transformed()
     if not (is_tracked(tensors) or transformed or is_jit_tracing()):  # torch.jit.trace records a node as a whole
         return dispatch(call, tensors) if call.is_dispatched else evaluate(call, tensors)
-    if transformed and not call.is_dispatched:  # only the backward pass is transformed, as for a batch of slopes
-        call, tensors = for_dispatch(call, tensors)
     main = call.operator.differentiated
     outputs, also, grad_ones = call.wanted
     adds_main = outputs is not None and main and main not in outputs and (grad_ones or not call.wanted.gradients)

@@ -185,6 +185,17 @@ def test_a_traced_graph_holds_no_result(settings):
         torch.testing.assert_close(make_fx(function, **settings)(*first)(*second), function(*second))
 
 
+def test_a_backward_pass_that_is_traced_alone():
+    x, y = batch(6)
+    loss = run(SCE, {"Logits": x, "Label": y % 8}, shift=False)["Loss"]
+
+    def backward(dy):
+        return torch.autograd.grad(loss, x, dy, retain_graph=True)
+
+    first, second = torch.randn(2, 3, 6, 1)
+    torch.testing.assert_close(make_fx(backward)(first)(second), backward(second))
+
+
 @pytest.mark.filterwarnings("ignore")
 def test_the_old_tracer_holds_none_either():
     first, second = ((x.detach(), y) for x, y in (batch(6), batch(6)))

@@ -73,7 +73,7 @@ class Gradient(gradient.Gradient):
         count = job.rows
         x = picks.x
         keys = cpu.empty((count,), np.int64)
-        cpu.run(make_key, count, 16, picks.slots, 0, keys)
+        native.call(make_key, 0, count, (picks.slots, 0, keys))
         keys.sort()
         runs = Runs(cpu.empty((count,), x.dtype), cpu.empty((count + 1,), np.int64), picks.slots.reshape(count))
         used = native.call(find_runs, 0, count, (keys, picks, runs))

@@ -111,6 +111,10 @@ def fma(a: Any, b: Any, c: Vector) -> Vector:
     """`a * b + c`, in the type of `c`, and fused where the machine can."""
 
 
+def add_pair_products(pairs: Vector, pair: int, sums: Vector) -> Vector:
+    """`sums` plus the dot product of each lane's two bfloat16 with those of `pair`. It needs AVX512-BF16."""
+
+
 def any_of(mask: Vector) -> Any:
     """Whether a lane is true."""
 
@@ -181,6 +185,10 @@ def copy_strided(to: int, to_step: int, source: int, source_step: int, size: int
 
 def transpose(to: int, to_step: int, sources: Matrix, offset: int, like: Matrix) -> None:
     """Copy LANES × LANES entries of the type of `like`. Column k lies at `sources[k] + offset`. CPU only."""
+
+
+def turn_square(source: Matrix, row: int, column: int, to: Matrix, to_row: int, to_column: int) -> None:
+    """Copy 16 × 16 entries, with the rows as columns. CPU only."""
 
 
 # Teams. On a GPU, a team of threads runs each item together. On the CPU a team is one thread.

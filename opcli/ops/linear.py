@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opcli.kernels import panels
+from opcli.kernels import pair_products, panels
 from opcli.kernels.launch import Launcher
 from opcli.kernels.panels import Head
 from opcli.kernels.tables import gather
@@ -54,9 +54,14 @@ class Sweeps(Pass[Launcher]):
         places = np.full(len(block.rows), -1)
         places[rows] = np.arange(len(rows))
         self.rows = launcher.put(rows)
-        self.xs = [
-            gather(launcher, block[each.features], self.plan.dtype, self.rows) for each in self.plan.operator.heads
-        ]
+        self.xs = []
+        self.paired_xs = []
+        """For each head, the same rows in bfloat16 if they are multiplied so, and else None."""
+        for names in self.plan.operator.heads:
+            x = block[names.features]
+            self.xs.append(gather(launcher, x, self.plan.dtype, self.rows))
+            is_paired = pair_products.can_multiply(launcher, x.dtype, self.plan.inputs[names.weight].dtype, x.shape[1])
+            self.paired_xs.append(gather(launcher, x, x.dtype, self.rows) if is_paired else None)
         return launcher.put(places)
 
     def head(self, block: Block, names: HeadNames, first: int, count: int) -> Head:
@@ -74,16 +79,26 @@ class Sweeps(Pass[Launcher]):
                 dw = None if slabs[0].sums is None else slabs[0].sums[part]
                 yield Classes(first, [slab.values[part] for slab in slabs], heads, dw)
 
-    def widened(self, classes: Classes) -> Classes:
-        dtype = self.plan.dtype
-        return classes._replace(ws=[w if w.dtype == dtype else gather(self.launcher, w, dtype) for w in classes.ws])
+    def widened(self, w: Any) -> Any:
+        return w if w.dtype == self.plan.dtype else gather(self.launcher, w, self.plan.dtype)
+
+    def as_factors(self, classes: Classes) -> Classes:
+        """With each W in the type in which it is multiplied."""
+        is_strip = len(classes.ws[0]) >= pair_products.STRIP
+        sides = zip(self.paired_xs, classes.ws, strict=True)
+        return classes._replace(ws=[w if x is not None and is_strip else self.widened(w) for x, w in sides])
 
     def tile(self, rows: slice, classes: Classes) -> Tile:
-        factors = zip(self.xs, classes.ws, strict=True)
-        return Tile(rows, classes, [panels.logits(self.launcher, x[rows], w) for x, w in factors])
+        products = []
+        for x, paired_x, w in zip(self.xs, self.paired_xs, classes.ws, strict=True):
+            if w.dtype == x.dtype:
+                products.append(panels.logits(self.launcher, x[rows], w))
+            else:
+                products.append(pair_products.logits(self.launcher, paired_x[rows], w))
+        return Tile(rows, classes, products)
 
     def sweep(self, block: Block, columns: int, summing: bool = False) -> Iterator[Tile]:
-        for classes in map(self.widened, self.ranges(block, columns, summing)):
+        for classes in map(self.as_factors, self.ranges(block, columns, summing)):
             most = panels.panel_rows(self.launcher, len(classes.ws[0]), self.plan.dtype)
             yield from (self.tile(rows, classes) for rows in panels.spans(len(self.rows), most))
 
@@ -130,11 +145,10 @@ class Gradient(Sweeps):
         for rows in panels.spans(len(self.rows), most):
             kept = deque[Tile]()
             for classes in ranges:
-                self.fold(block, tile := self.tile(rows, self.widened(classes)))
+                self.fold(block, tile := self.tile(rows, self.as_factors(classes)))
                 kept.append(tile._replace(classes=classes))
             while kept:
-                tile = kept.popleft()
-                yield tile._replace(classes=self.widened(tile.classes))
+                yield kept.popleft()
 
     def _tiles(self, block: Block) -> tuple[Stage, Iterator[Tile]]:
         summing = "W@GRAD" in self.plan.outputs
@@ -159,7 +173,7 @@ class Gradient(Sweeps):
             first, (w, *_), _, dw = tile.classes
             dz = tile.products[0]
             if dx is not None:
-                launcher.matmul(dz, w, dx[tile.rows], add=first > 0)
+                launcher.matmul(dz, self.widened(w), dx[tile.rows], add=first > 0)
             if dw is not None:
                 launcher.matmul(dz, x[tile.rows], dw, flip_a=True, add=self._has_sums or tile.rows.start > 0)
             if self.dbias is not None and ones is not None:

@@ -72,6 +72,31 @@ def fma(typing: Any, a: Any, b: Any, c: Any) -> Any:
     return c(a, b, c), emit
 
 
+class _BFloat(ir.Type):
+    """llvmlite lacks this type of LLVM's."""
+
+    def _to_string(self) -> str:
+        return "bfloat"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _BFloat)
+
+    def __hash__(self) -> int:
+        return hash(_BFloat)
+
+
+@intrinsic
+def add_pair_products(typing: Any, pairs: Any, pair: Any, sums: Any) -> Any:
+    @lane_by_lane
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        halves = ir.VectorType(_BFloat(), 2 * LANES)
+        factors = args[0], coerce(context, builder, args[1], pair, signature.args[0])
+        terms = (builder.bitcast(factor, halves) for factor in factors)
+        return call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", args[2].type, args[2], *terms)
+
+    return sums(pairs, pair, sums), emit
+
+
 def _fold(builder: Any, vector: Any, combine: Callable[[Any, Any], Any]) -> Any:
     while (half := vector.type.count // 2) > 0:
         halves = (shuffle(builder, vector, vector, list(range(at, at + half))) for at in (0, half))

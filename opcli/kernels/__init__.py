@@ -12,6 +12,7 @@ A kernel cannot use `:=`, which Numba fails to type.
 
 from typing import NamedTuple
 
+CACHED = 16 << 20  # bytes; a CPU kernel leaves a result up to this size in the cache, and streams a larger one
 HUGE = 1e20  # stands in for an infinity, as in Paddle's TolerableValue
 LANES = 16
 """The numbers in a vector. In a kernel the name stands for the `lanes` of the launch."""

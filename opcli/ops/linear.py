@@ -55,7 +55,7 @@ class Sweeps(Pass[Launcher]):
         places[rows] = np.arange(len(rows))
         self.rows = launcher.put(rows)
         self.xs = []
-        self.paired_xs = []
+        self.paired_xs: list[Any] = []
         """For each head, the same rows in bfloat16 if they are multiplied so, and else None."""
         for names in self.plan.operator.heads:
             x = block[names.features]

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from opcli.kernels import LANES
+from opcli.kernels import CACHED, LANES
 from opcli.kernels.primitives import (
     Matrix,
     Vector,
@@ -22,7 +22,6 @@ from opcli.kernels.scalars import last_at_most
 from opcli.ops.sequence_pool.rows import Cut, divisor, length
 
 AHEAD = 1024  # entries
-CACHED = 16 << 20  # bytes; a gradient up to this size is better left in the cache
 SPARE = 4  # rows
 
 

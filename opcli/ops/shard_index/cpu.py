@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from opcli.kernels import LANES
+from opcli.kernels import CACHED, LANES
 from opcli.kernels.launch import Threads
 from opcli.kernels.primitives import (
     Matrix,
@@ -19,8 +19,6 @@ from opcli.kernels.primitives import (
 from opcli.ops.job import Block, Pass
 from opcli.ops.shard_index import Shard, shard_of
 
-STREAMED = 1 << 19  # entries; a smaller result is better left in the cache
-
 
 def renumbered(index: Vector, shard: Shard) -> tuple[Vector, Vector]:
     """The result, and the mask of the indices that are out of range."""
@@ -32,7 +30,7 @@ def renumbered(index: Vector, shard: Shard) -> tuple[Vector, Vector]:
 def renumber(start: int, stop: int, x: Matrix, shard: Shard, out: Matrix) -> int:
     """An item is a vector. `x` and `out` are one row each."""
     bad = cast(0, x) < 0
-    streamed = until_aligned(out, 0, 0) == 0 and x.shape[1] >= STREAMED
+    streamed = until_aligned(out, 0, 0) == 0 and out.shape[1] * out.itemsize > CACHED
     for at in range(start * LANES, stop * LANES, LANES):
         prefetch_vector(x, 0, at + 512)
         within, outside = renumbered(load(x, 0, at), shard)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opcli.kernels import LANES
+from opcli.kernels import CACHED, LANES
 from opcli.kernels.primitives import (
     Matrix,
     Vector,
@@ -43,7 +43,6 @@ from opcli.kernels.tiles import add_up_rows
 CAP = 70.0  # of a difference of logits
 TOO_LARGE = 1e30  # a little under exp(CAP)
 TOO_COARSE = 1e8  # a sum from which the largest terms come from differences that have lost too many digits
-CACHED = 16 << 20  # bytes; a gradient up to this size is better left in the cache
 NARROW = 4 * LANES  # columns
 TILE = 4 * LANES  # rows whose sums are taken before their logarithms
 AHEAD = 4096  # entries

@@ -2,9 +2,10 @@ PYTHON ?= python3
 VENV ?= .venv
 FIGURES ?= out/gpu-check
 FLOORS ?= .venv-floors
+TORCH_FLOOR ?= .venv-torch
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-floors lint gpu-check clean
+.PHONY: demo test test-floors test-torch-floor lint gpu-check clean
 
 demo: $(VENV)/.installed
 	mkdir -p out
@@ -21,6 +22,13 @@ test-floors:
 	$(FLOORS)/bin/python -m pip install --quiet --requirement $(FLOORS)/floors.txt hypothesis pytest pytest-xdist safetensors
 	$(FLOORS)/bin/python -m pytest -n auto --maxprocesses 4 --quiet -m floors --ignore tests/pytorch
 
+# PyPI has no build of an old PyTorch for the CPU alone, and conda-forge has.
+test-torch-floor:
+	micromamba create --quiet --yes --prefix $(abspath $(TORCH_FLOOR)) --channel conda-forge python=3.11 pip \
+		"pytorch=$$($(PYTHON) tests/floors.py torch | sed -n 's/^torch==\([0-9.]*\).*/\1/p').0=cpu_generic*"
+	$(TORCH_FLOOR)/bin/python -m pip install --quiet --editable . hypothesis pytest pytest-xdist
+	$(TORCH_FLOOR)/bin/python -m pytest -n auto --maxprocesses 4 --quiet tests/pytorch
+
 lint: $(VENV)/.installed-test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -32,7 +40,7 @@ gpu-check:
 	$(PYTHON) tests/gpu_check.py $(FIGURES)
 
 clean:
-	rm -rf $(VENV) $(FLOORS) .servers out build dist *.egg-info
+	rm -rf $(VENV) $(FLOORS) $(TORCH_FLOOR) .servers out build dist *.egg-info
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -18,6 +18,7 @@ from opcli.kernels.panels import Head
 from opcli.kernels.tables import gather
 from opcli.ops.declare import HeadNames
 from opcli.ops.job import Block, Pass
+from opcli.ops.plan import Plan
 
 PANEL_ROWS = 1024  # the most on the CPU; a GPU's larger panels have more in proportion
 
@@ -45,6 +46,10 @@ class Stage(Enum):
     NOTHING = "it has all the classes, and is yet to be folded into the summaries"
     SUMMARISED = "the summaries are complete, and its products are new"
     FOLDED = "the summaries are complete, and its products have become logits"
+
+
+def _are_all_wide(plan: Plan) -> bool:
+    return all(plan.inputs[names.weight].dtype == plan.dtype for names in plan.operator.heads)
 
 
 class Sweeps(Pass[Launcher]):
@@ -84,6 +89,8 @@ class Sweeps(Pass[Launcher]):
 
     def as_factors(self, classes: Classes) -> Classes:
         """With each W in the type in which it is multiplied."""
+        if self.plan.kept[_are_all_wide]:
+            return classes
         is_strip = len(classes.ws[0]) >= pair_products.STRIP
         sides = zip(self.paired_xs, classes.ws, strict=True)
         return classes._replace(ws=[w if x is not None and is_strip else self.widened(w) for x, w in sides])

@@ -48,7 +48,8 @@ def run(
 
         named = None if outputs is None else _names(outputs)
         options = {"threads": threads, "memory": memory, "compat": compat, "uint16": uint16, "ignore": _names(ignore)}
-        is_sparse = attributes.get(SPARSE.name) and torch.is_grad_enabled()
+        is_tracked = torch.is_grad_enabled() and any(getattr(each, "requires_grad", False) for each in tensors.values())
+        is_sparse = is_tracked and attributes.get(SPARSE.name)
         entry = dynamo.outside_the_graph if is_sparse else dynamo.in_the_graph
         return entry(operator, dict(tensors), {"reduction": reduction, "outputs": named, **options, **attributes})
 

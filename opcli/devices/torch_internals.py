@@ -8,6 +8,7 @@ from torch._C import _are_functorch_transforms_active, _is_tracing
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
+assert_in_graph = torch._assert_async
 below_autograd = torch._C._AutoDispatchBelowAutograd
 
 

@@ -8,14 +8,13 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 import torch
 
-from opcli.devices.torch_internals import has_tangent, is_jit_tracing, is_transformed, is_watched
-from opcli.engine.bind.names import meaning_of
+from opcli.devices.torch_internals import assert_in_graph, has_tangent, is_jit_tracing, is_transformed, is_watched
 from opcli.errors import InputError
 from opcli.ops.declare import Operator
 from opcli.ops.losses import SEQUENCE_LOSS
 from opcli.ops.tensors import GRAD, Kind
 from opcli.storage.spelling import levels_in, sparse_names
-from opcli.torch.call import Call, Wanted, attribute_named, bound_names, evaluate
+from opcli.torch.call import Call, Wanted, attribute_named, bound_names, evaluate, is_for_the_gradient
 from opcli.torch.dispatch import dispatch, for_dispatch
 
 
@@ -28,12 +27,6 @@ def gradient_name(operator: Operator, keys: tuple[str, ...], ignore: tuple[str, 
     if name or (attribute_named(operator, key) and key not in ignore):
         raise InputError(f"{key} requires a gradient, and {operator.name} has none for it. Detach it")
     return ""
-
-
-@lru_cache(256)
-def is_for_the_gradient(operator: Operator, key: str) -> bool:
-    """Whether a gradient would read this tensor, which the forward pass leaves aside."""
-    return bool(meaning_of(key, (*operator.stored, operator.incoming)))
 
 
 class _Roles(NamedTuple):
@@ -121,10 +114,13 @@ def _refuse_forward_mode() -> NoReturn:
     raise NotImplementedError("opcli's operators have no forward-mode derivative. Use the backward mode")
 
 
-def _refuse_slope(operator: Operator, name: str) -> NoReturn:
+def _refuse_slope(call: Call, name: str, slope: torch.Tensor) -> None:
     if name.endswith(GRAD):
         raise RuntimeError("opcli's operators have no second derivative")
-    raise RuntimeError(f"{operator.name} has no gradient for its result {name}. Detach it")
+    problem = f"{call.operator.name} has no gradient for its result {name}. Detach it"
+    if not call.is_dispatched or is_transformed():
+        raise RuntimeError(problem)
+    assert_in_graph((slope == 0).all(), problem)  # a graph gives zeros to a result that it only returns
 
 
 class _Transformable(torch.autograd.Function):
@@ -177,7 +173,7 @@ class _Transformable(torch.autograd.Function):
             elif name == SEQUENCE_LOSS.name:
                 sums = slope
             elif slope is not None:
-                _refuse_slope(operator, name)
+                _refuse_slope(node.call, name, slope)
         if (dy is None and sums is None) or not roles.wanted.outputs:
             return (None,) * (1 + len(node.keys))
         tensors = dict(zip(ctx.saved_keys, ctx.saved_tensors, strict=True), **ctx.others)

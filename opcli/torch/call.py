@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from opcli.engine.bind.names import meaning_of
 from opcli.engine.bind.tensors import Binding
 from opcli.engine.call import Caller, caller
 from opcli.engine.request import Request
@@ -77,6 +78,12 @@ def bound_names(operator: Operator, keys: tuple[str, ...], ignore: tuple[str, ..
     with Files() as files:
         binding = Binding(Request(operator.name, ignore=ignore), Arrays(dict.fromkeys(keys, 0)), files)
     return {member.name: name for name, member in binding.members.items()}
+
+
+@lru_cache(256)
+def is_for_the_gradient(operator: Operator, key: str) -> bool:
+    """Whether only a gradient would read the tensor under this key."""
+    return bool(operator.differentiated and meaning_of(key, (*operator.stored, operator.incoming)))
 
 
 def attribute_named(operator: Operator, key: str) -> Any:

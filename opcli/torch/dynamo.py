@@ -8,6 +8,9 @@ from opcli import ops
 from opcli.storage.spelling import level_name
 from opcli.torch.functional import run
 
+_untraced = torch.compiler.disable(run)
+"""After a break in the graph, Dynamo would else enter `run` again, without end."""
+
 
 @torch.compiler.assume_constant_result
 def _possible_results(operator: str, levels: int) -> tuple[str, ...]:
@@ -20,7 +23,7 @@ def _possible_results(operator: str, levels: int) -> tuple[str, ...]:
 @torch.compiler.allow_in_graph
 def _as_node(operator: str, tensors: dict[str, Any], keywords: dict[str, Any]) -> tuple[Any, ...]:
     """Dynamo leaves this to the next stage, which runs it on tensors without data. A node cannot return a dict."""
-    results = run(operator, tensors, **keywords)
+    results = _untraced(operator, tensors, **keywords)
     return tuple(map(results.get, _possible_results(operator, len(tensors))))
 
 

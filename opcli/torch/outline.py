@@ -14,7 +14,7 @@ import torch
 
 from opcli.devices.torch_internals import example_of
 from opcli.engine.bind import Inputs, bind
-from opcli.engine.plan.program import ROW, Program
+from opcli.engine.plan.program import ROW, SEQUENCE, Program
 from opcli.engine.prepare import compiled
 from opcli.engine.request import Request
 from opcli.errors import InputError
@@ -26,7 +26,7 @@ from opcli.storage.arrays import Arrays
 from opcli.storage.files import Files
 from opcli.storage.source import ArraySource
 from opcli.storage.spelling import Form, level_name, sparse_names
-from opcli.torch.call import Call
+from opcli.torch.call import Call, is_for_the_gradient
 
 Sizes = tuple[Any, ...]
 """A shape, with integers or symbolic ones."""
@@ -48,14 +48,30 @@ class Compiled(NamedTuple):
     inputs: Inputs
     program: Program
 
+    @property
+    def is_cut_by_positions(self) -> bool:
+        """Only the data then tells the number of sequences."""
+        return any(probe.gives for probe in self.inputs.probes)
+
     def result_names(self) -> list[str]:
         """Floats come first, as `torch.library.opcheck` adds all results to the first one."""
+        outputs = self.program.outputs
+        # A graph cannot hold offsets whose number no other result tells.
+        has_levels = not self.is_cut_by_positions or any(slot.tensor.role is SEQUENCE for slot in outputs.values())
         names: list[str] = []
-        for name, slot in sorted(self.program.outputs.items(), key=lambda item: item[1].dtype.kind == "i"):
-            levels = range(self.program.levels)[slot.tensor.lod or slice(0)]
-            names += name, *(level_name(name, number) for number in range(len(levels)))
-            names += sparse_names(name)[:1] if name in self.program.sparse else ()
+        for name, slot in sorted(outputs.items(), key=lambda item: item[1].dtype.kind == "i"):
+            names.append(name)
+            if name in self.program.sparse:
+                names.append(sparse_names(name)[0])
+            elif slot.tensor.lod and has_levels and not name.endswith(GRAD):
+                levels = range(self.program.levels)[slot.tensor.lod]
+                names += (level_name(name, number) for number in range(len(levels)))
         return names
+
+
+def _hashable(settings: Mapping[str, Any]) -> tuple[tuple[str, Any], ...]:
+    given = ((name, value) for name, value in settings.items() if value is not None)
+    return tuple((name, tuple(value) if isinstance(value, list) else value) for name, value in given)
 
 
 @lru_cache(64)
@@ -67,30 +83,31 @@ def _compiled(operator: Operator, fields: tuple[Any, ...], flags: tuple[Any, ...
 
 
 def compile_call(call: Call, tensors: Mapping[str, torch.Tensor]) -> Compiled:
-    """Attributes that each job brings itself are no part of a program, and are left out."""
-    derived = [each.name for each in call.operator.attributes if each.derive]
-    fields = tuple(item for item in call.fields().items() if item[1] is not None)
-    flags = tuple(
-        (name, tuple(v) if isinstance(v, list) else v) for name, v in call.attributes.items() if name not in derived
-    )
-    specs = tuple(
+    """It leaves out what no shape depends on: a seed, and what only a gradient reads."""
+    operator = call.operator
+    derived = [each.name for each in operator.attributes if each.derive]
+    is_gradient = bool(call.wanted.gradients)
+    fields = call.fields() | {"grad_ones": is_gradient}
+    flags = {name: value for name, value in call.attributes.items() if name not in derived}
+    specs = [
         (key, tuple(map(example_of, tensor.shape)), str(tensor.dtype).removeprefix("torch."))
         for key, tensor in tensors.items()
-        if key not in derived
-    )
-    return _compiled(call.operator, fields, flags, specs)
+        if key not in derived and not (is_gradient and is_for_the_gradient(operator, key))
+    ]
+    return _compiled(operator, _hashable(fields), _hashable(flags), tuple(specs))
 
 
 class Outline:
     def __init__(self, call: Call, tensors: Mapping[str, torch.Tensor], unknown: Callable[[], Any]) -> None:
         """`unknown` gives a new size that only the data can tell."""
-        self._inputs, self._program = compile_call(call, tensors)
+        compiled_call = compile_call(call, tensors)
+        self._inputs, self._program = compiled_call
         self._unknown = unknown
         self._tensors = tensors
         self._shapes = {name: tuple(tensors[member.name].shape) for name, member in self._inputs.members.items()}
         self._sizes: dict[str, Any] = {}
         self._data = call.operator.inputs[0].name
-        self._cut_by_positions = any(probe.gives for probe in self._inputs.probes)
+        self._cut_by_positions = compiled_call.is_cut_by_positions
 
     def _once(self, symbol: str) -> Any:
         if symbol not in self._sizes:
@@ -118,8 +135,8 @@ class Outline:
                 return math.prod(self._columns(name))
         if symbol in self._program.operator.survey(self._inputs.specs, self._inputs.values).sizes:
             return self._once(symbol)
-        for name in self._shapes:  # `infer` has derived it, so the graph is for these columns alone
-            int(math.prod(self._columns(name)))
+        if (label := self._program.operator.label) in self._shapes:
+            int(math.prod(self._columns(label)))  # `infer` may have derived it from these, so this fixes them
         return example
 
     def _shape(self, slot: Slot) -> Sizes:
@@ -147,5 +164,5 @@ class Outline:
             )
         slot = self._program.outputs[name]
         if level:
-            return (self._once(result) if self._cut_by_positions else self._sequences(int(level)) + 1,), torch.int64
+            return (self._sequences(int(level)) + 1,), torch.int64
         return self._shape(slot), getattr(torch, slot.dtype.name)

@@ -8,8 +8,8 @@ import torch
 from opcli.devices.torch_internals import is_last_backward, is_transformed
 from opcli.ops.losses import COUNTED
 from opcli.ops.tensors import Role
-from opcli.torch.autograd import gradient_name, is_for_the_gradient, is_tracked, run_call, shaped_like
-from opcli.torch.call import Call, Wanted
+from opcli.torch.autograd import gradient_name, is_tracked, run_call, shaped_like
+from opcli.torch.call import Call, Wanted, is_for_the_gradient
 
 
 class _Known(torch.autograd.Function):

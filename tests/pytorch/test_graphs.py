@@ -130,16 +130,35 @@ def test_a_seed_that_changes_compiles_nothing_anew():
     assert counter.frame_count == 3
 
 
-def test_sizes_that_only_the_data_tells():
+@pytest.mark.parametrize("is_whole", [True, False])
+def test_sizes_that_only_the_data_tells(is_whole):
     def loss(x, y, positions):
-        packed = run(LCE, {"X": x, "W": W, "Label": y, "position_ids": positions}, shift=True)["SequenceLoss"]
-        return packed.square().sum() + run(LCE, {"X": x[y > 9], "W": W, "Label": y[y > 9]}, reduction="mean")["Loss"]
+        packed = {"X": x, "position_ids": positions}
+        results = run(LCE, packed | {"W": W, "Label": y}, shift=True, reduction="mean")
+        return (
+            results["Loss"]
+            + results["SequenceLoss"].square().sum()
+            + run(LCE, packed | {"W": W, "Label": y}, shift=True, outputs="Loss")["Loss"].sum()
+            + run("sequence-pool", packed | {"Mask": y >= 0}, pooltype="MAX")["Out"].square().sum()
+            + run(LCE, {"X": x[y > 9], "W": W, "Label": y[y > 9]}, reduction="mean")["Loss"]
+        )
 
     x, y = batch(6, 2)
-    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
-        compiled = torch.compile(loss, backend="aot_eager", fullgraph=True)
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=is_whole):
+        compiled = torch.compile(loss, backend="aot_eager", fullgraph=is_whole)
         for positions in torch.arange(6).repeat(2, 1), torch.arange(12).view(2, 6) % 4:
             torch.testing.assert_close(*(gradients(each(x, y, positions), x, W) for each in (compiled, loss)))
+
+
+def test_a_graph_may_return_a_metric_but_not_differentiate_it():
+    def results(x, y):
+        return run(LCE, {"X": x, "W": W, "Label": y}, shift=False, metrics=True)
+
+    compiled = torch.compile(results, backend="aot_eager", fullgraph=True)
+    x, y = batch(6)
+    torch.testing.assert_close(*(gradients(each(x, y)["Loss"].sum(), x) for each in (compiled, results)))
+    with pytest.raises(RuntimeError, match="no gradient for its result Entropy"):
+        gradients(compiled(x, y)["Entropy"].sum(), x)
 
 
 def test_a_sparse_gradient_runs_outside_the_graph_or_says_why_not():

@@ -161,9 +161,8 @@ class Gradient(Sweeps):
         summing = "W@GRAD" in self.plan.outputs
         if self._holds_all_classes(block):
             return Stage.NOTHING, self.sweep(block, self.plan["K"], summing)
-        if self.plan["D"] >= panels.LEAST_ROWS and all(
-            block[each.weight].is_whole for each in self.plan.operator.heads
-        ):
+        are_held = all(block[names.weight].is_whole for names in self.plan.operator.heads)
+        if are_held and self.plan["D"] >= panels.LEAST_ROWS:
             return Stage.FOLDED, self._kept_tiles(block, summing)
         self.summarise(block)
         return Stage.SUMMARISED, self.sweep(block, self.columns(), summing)

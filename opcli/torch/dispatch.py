@@ -18,6 +18,10 @@ def registered_name(operator: Operator) -> str:
     return operator.name.replace("-", "_")
 
 
+def registered(operator: Operator) -> Any:
+    return getattr(getattr(torch.ops, NAMESPACE), registered_name(operator)).default
+
+
 def for_dispatch(call: Call, given: Mapping[str, Any]) -> tuple[Call, dict[str, torch.Tensor]]:
     """The same call as a schema allows it: tensors are tensors, and attributes have their own types.
 
@@ -57,8 +61,6 @@ def dispatch(call: Call, tensors: Mapping[str, torch.Tensor]) -> dict[str, torch
         warnings.warn(f"opcli.run() does not use {', '.join(unused)}", UnusedWarning, stacklevel=2)
     results = compiled.result_names()
     options = {name: value for name, value in call.options._asdict().items() if value}
-    operator = getattr(getattr(torch.ops, NAMESPACE), registered_name(call.operator)).default
-    values = operator(
-        list(tensors.values()), list(tensors), results, call.wanted.grad_ones, **options, **call.attributes
-    )
+    arguments = list(tensors.values()), list(tensors), results, call.wanted.grad_ones
+    values = registered(call.operator)(*arguments, **options, **call.attributes)
     return dict(zip(results, values, strict=True))

@@ -16,7 +16,7 @@ from opcli.errors import InputError
 from opcli.ops.declare import Operator
 from opcli.torch.autograd import is_tracked, run_call
 from opcli.torch.call import Call, Options, Wanted, evaluate
-from opcli.torch.dispatch import NAMESPACE, registered_name
+from opcli.torch.dispatch import NAMESPACE, registered, registered_name
 from opcli.torch.outline import Outline
 
 TYPES = {int: "int", float: "float", bool: "bool", str: "str", list: "str[]"}
@@ -77,7 +77,7 @@ def _with_autograd(operator: Operator, *args: Any, **keywords: Any) -> list[torc
     if is_tracked(tensors):
         return _chosen(call, run_call(call, tensors), results)
     with below_autograd():
-        return getattr(getattr(torch.ops, NAMESPACE), registered_name(operator)).default(*args, **keywords)
+        return registered(operator)(*args, **keywords)
 
 
 def register() -> None:

@@ -109,7 +109,7 @@ class Outline:
         self._data = call.operator.inputs[0].name
         self._cut_by_positions = compiled_call.is_cut_by_positions
 
-    def _once(self, symbol: str) -> Any:
+    def _unknown_size(self, symbol: str) -> Any:
         if symbol not in self._sizes:
             self._sizes[symbol] = self._unknown()
         return self._sizes[symbol]
@@ -120,7 +120,7 @@ class Outline:
 
     def _sequences(self, level: int) -> Any:
         if self._cut_by_positions:
-            return self._once("B")
+            return self._unknown_size("B")
         if not self._inputs.lod:
             return math.prod(self._lead()[:-1])
         entries = self._tensors[self._inputs.lod_members[level].name].numel()
@@ -134,7 +134,7 @@ class Outline:
             if self._program.inputs[name].tensor.shape.split()[1:] == [symbol]:
                 return math.prod(self._columns(name))
         if symbol in self._program.operator.survey(self._inputs.specs, self._inputs.values).sizes:
-            return self._once(symbol)
+            return self._unknown_size(symbol)
         if (label := self._program.operator.label) in self._shapes:
             int(math.prod(self._columns(label)))  # `infer` may have derived it from these, so this fixes them
         return example

@@ -30,10 +30,11 @@ class _Known(torch.autograd.Function):
         found: list[torch.Tensor | None] = [None, None, None]
         for gradient in gradients:
             if not may_overwrite:
-                gradient = gradient * scale
-            elif not (scale.is_cpu and scale.item() == 1):
-                gradient = gradient.detach().mul_(scale)
-            found += gradient, None
+                found += gradient * scale, None
+            elif scale.is_cpu and scale.item() == 1:
+                found += gradient.detach(), None
+            else:
+                found += gradient.detach().mul_(scale), None
         return tuple(found)
 
 

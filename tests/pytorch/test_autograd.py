@@ -226,6 +226,11 @@ def test_a_reduced_loss_beside_its_sequences_and_its_second_derivative():
         (results["Loss"] + slope.square().sum()).backward()
 
 
+def test_a_gradient_that_needs_no_scaling_is_a_plain_tensor():
+    tensors = tree()
+    assert not gradients(bridge.run(LCE, tensors, reduction="sum")["Loss"], tensors["W"])[1].requires_grad
+
+
 def test_reductions_that_mean_nothing_are_refused():
     with pytest.raises(opcli.InputError, match="must be 'none', 'mean' or 'sum'"):
         bridge.run(LCE, tree(), reduction="avg")

@@ -59,9 +59,8 @@ def _documents(layout: Layout, positions: Source, data: Source, mask: Source | N
         positions = ArraySource(positions.label, positions.whole().reshape(1, -1).repeat(sequences.sequences, 0))
     if flat(positions).rows != rows or (mask and flat(mask).rows != rows):
         return None
-    return documents(
-        positions, mask, sequences, layout.is_always_packed or (layout.needs_lod and sequences.sequences == 1)
-    )
+    is_packed = layout.is_always_packed or (layout.needs_lod and sequences.sequences == 1)
+    return documents(positions, mask, sequences, always=is_packed)
 
 
 def _has_two_axes(positions: Source, data: Source) -> bool:

@@ -14,7 +14,7 @@ import numpy as np
 
 from opcli.host import Array, Shape
 
-LEAST = 512 << 10  # bytes; malloc hands the pages of larger arrays back, and must then fault them in again
+LEAST = 2 << 20  # bytes; malloc hands the pages of larger arrays back, and must then fault them in again
 KEPT = 32 << 20  # bytes; up to this size malloc too keeps pages without telling the system
 MOST_IDLE = 1 << 30  # bytes
 MOST_BUFFERS = 32  # that are idle
@@ -33,9 +33,11 @@ def _idle_bytes() -> int:
 
 
 def _evict(size: int) -> None:
-    with contextlib.suppress(IndexError):
-        while size > 0:
+    while size > 0:
+        try:
             size -= len(_idle.pop(0))
+        except IndexError:
+            return
 
 
 def _give_back(pages: mmap.mmap) -> None:
@@ -50,9 +52,11 @@ def _give_back(pages: mmap.mmap) -> None:
 def _take(size: int) -> tuple[mmap.mmap, bool]:
     for pages in sorted(_idle.copy(), key=len):
         if size <= len(pages) <= size * 1.25:
-            with contextlib.suppress(ValueError):  # another thread was quicker
+            try:
                 _idle.remove(pages)
-                return pages, False
+            except ValueError:  # another thread was quicker
+                continue
+            return pages, False
     _evict(min(size, _idle_bytes() - KEPT))  # what is left serves a loop whose steps need several sizes
     return _fresh(size, huge=True), True
 

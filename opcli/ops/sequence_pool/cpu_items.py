@@ -12,6 +12,7 @@ from opcli.ops.sequence_pool.rows import Cut, Pooled, Rows, claim, source
 
 LOOKUPS = 32  # rows of a table that are on their way at a time
 LOOKED_UP = 16 << 10  # and their most bytes, well within the first-level cache
+UNCACHED = 64 << 20  # bytes of a table that no cache holds much of
 AHEAD = 4096  # bytes
 FEW_LANES = 48  # up to here, reading a row of padding costs less than a wrong guess of the branch that skips it
 
@@ -68,7 +69,8 @@ def fetch(rows: Rows, r: int, ahead: int, c: int) -> None:
         if present(rows.is_far):
             row = source(rows, row) if present(rows.lookup.held) else rows.ids[row]
             prefetch_vector(x, row, c)
-            prefetch(x, row, min(c + LANES, x.shape[1]) - 1)  # the row may reach into one more line
+            if len(x) * x.shape[1] * x.itemsize > UNCACHED:  # the row may reach into one more line
+                prefetch(x, row, min(c + LANES, x.shape[1]) - 1)
     elif LANES == 16:  # the rows follow one another, and each has at most a vector
         prefetch_vector(x, r, AHEAD // x.itemsize)
     elif present(rows.mask) and LANES > FEW_LANES:

@@ -49,7 +49,7 @@ def _add_rows(rows: Rows, top: int, bottom: int, c: int) -> tuple[Vector, int]:
         if live >> 1:
             return total, BAD
         if present(rows.mask) and not present(rows.ids) and LANES <= FEW_LANES:
-            total = where(cast(cast(live, rows.mask), np.int32) != 0, total + load_strip(x, r, c), total)
+            total += where(cast(cast(live, rows.mask), np.int32) != 0, load_strip(x, r, c), 0)
             count += live - 1
         elif live == 0 or (present(rows.ids) and row == rows.padding):
             count -= 1

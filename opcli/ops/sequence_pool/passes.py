@@ -31,7 +31,7 @@ from opcli.ops.sequence_pool.rows import (
     source,
 )
 
-NEAR = 2 << 20  # bytes of a table that gains nothing from prefetching
+NEAR = 1_000_000  # bytes of a table that gains nothing from prefetching
 NOWHERE = 2**62
 NOT_POOLED = Pooled(None)
 

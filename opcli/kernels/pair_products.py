@@ -34,7 +34,7 @@ MOST_ROWS = 1024  # of an item
 
 @cache
 def _is_quicker() -> bool:
-    """Intel's processors with AMX have the instruction too, but run it no faster than float32."""
+    """The gain is measured on AMD alone, so Intel's processors with AMX keep to BLAS."""
     return native.has_feature("avx512bf16") and not native.has_feature("amx-bf16")
 
 

@@ -47,7 +47,7 @@ class Slab(NamedTuple):
     """The same rows of the gradient, to be added to, or None."""
 
 
-class SparseRows(NamedTuple):
+class FoundRows(NamedTuple):
     """A table's gradient in the rows that a pass has found to be in use, which ascend."""
 
     rows: Array

@@ -130,7 +130,7 @@ class Inferred(NamedTuple):
     gives: tuple[str, ...] = ()
     """Forward results that the gradient's pass can write too, at little cost."""
     finds_rows: bool = False
-    """On the CPU, the pass finds a sparse gradient's rows itself if the job is one block, and gives `SparseRows`."""
+    """On the CPU, the pass finds a sparse gradient's rows itself if the job is one block, and gives `FoundRows`."""
     merge: Merge | None = None
     """As for a `Node`, for the main pass."""
     is_likelihood: bool = True

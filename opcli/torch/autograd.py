@@ -237,7 +237,7 @@ def run_call(call: Call, tensors: Mapping[str, Any]) -> dict[str, torch.Tensor]:
         return dispatch(call, tensors) if call.is_dispatched else evaluate(call, tensors)
     main = call.operator.differentiated
     outputs, also, grad_ones = call.wanted
-    adds_main = outputs is not None and main and main not in outputs and (grad_ones or not call.wanted.gradients)
+    adds_main = outputs is not None and main and main not in outputs and not call.wanted.is_backward
     node = _Node(call.asking(Wanted(outputs, (*also, main), grad_ones)) if adds_main else call, tuple(tensors))
     values = (_Transformable if transformed else _Eager).apply(node, *tensors.values())
     results = dict(zip(node.results, values, strict=True))

@@ -41,6 +41,11 @@ class Wanted(NamedTuple):
     def gradients(self) -> list[str]:
         return [name for name in (*(self.outputs or ()), *self.also) if name.endswith(GRAD)]
 
+    @property
+    def is_backward(self) -> bool:
+        """Whether it is a backward pass, and not a forward pass that may bring gradients along."""
+        return bool(self.gradients) and not self.grad_ones
+
 
 class Call(NamedTuple):
     """All but the tensors."""
@@ -68,7 +73,7 @@ def _fields(options: Options, wanted: Wanted, is_dispatched: bool) -> dict[str, 
 
 @lru_cache(256)
 def _caller(operator: Operator, options: Options, wanted: Wanted, is_dispatched: bool, device: str) -> Caller:
-    warns = not is_dispatched and (wanted.grad_ones or not wanted.gradients)
+    warns = not is_dispatched and not wanted.is_backward
     return caller(operator.name, device=device, warns=warns, **_fields(options, wanted, is_dispatched))
 
 

@@ -57,7 +57,7 @@ def for_dispatch(call: Call, given: Mapping[str, Any]) -> tuple[Call, dict[str, 
 def dispatch(call: Call, tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     compiled = compile_call(call, tensors)
     unused = [key for key in compiled.inputs.unused_tensors if key not in call.options.ignore]
-    if unused and (call.wanted.grad_ones or not call.wanted.gradients):
+    if unused and not call.wanted.is_backward:
         warnings.warn(f"opcli.run() does not use {', '.join(unused)}", UnusedWarning, stacklevel=2)
     results = compiled.result_names()
     options = {name: value for name, value in call.options._asdict().items() if value}

@@ -11,7 +11,7 @@ from opcli.host import memory
 from opcli.kernels.launch import Launcher
 from opcli.kernels.tables import gather
 from opcli.ops.declare import Operator
-from opcli.ops.job import Block, Job, Pass, SparseRows
+from opcli.ops.job import Block, FoundRows, Job, Pass
 from opcli.ops.plan import Slot
 from opcli.ops.tensors import GRAD, Role
 
@@ -61,7 +61,7 @@ class Runner:
                 kernels(block)
 
     def _rounded(self, sums: Any, slot: Slot) -> Any:
-        is_ready = type(sums) is SparseRows or sums.dtype == slot.dtype
+        is_ready = type(sums) is FoundRows or sums.dtype == slot.dtype
         return sums if is_ready else gather(self._launcher, sums, slot.dtype)
 
     def finish(self) -> dict[str, Slabs]:

@@ -14,7 +14,7 @@ from opcli.kernels.primitives import Matrix, load, present, store
 from opcli.kernels.row_sums import make_key
 from opcli.kernels.tables import Picks, RowIndex
 from opcli.ops.embedding_pool import gradient
-from opcli.ops.job import Block, SparseRows
+from opcli.ops.job import Block, FoundRows
 from opcli.ops.plan import Plan
 from opcli.ops.sequence_pool.cpu import Census, Forward, Launch, launch_for
 from opcli.ops.sequence_pool.passes import NEAR, NOWHERE
@@ -63,7 +63,7 @@ def _launch(plan: Plan) -> Launch:
 
 class Gradient(gradient.Gradient):
     launcher: Threads
-    found: SparseRows | None = None
+    found: FoundRows | None = None
 
     def add(self, block: Block, picks: Picks) -> None:
         job = self.job
@@ -78,7 +78,7 @@ class Gradient(gradient.Gradient):
         runs = Runs(cpu.empty((count,), x.dtype), cpu.empty((count + 1,), np.int64), picks.slots.reshape(count))
         used = native.call(find_runs, 0, count, (keys, picks, runs))
         sums = cpu.empty((used, x.shape[1]), self.plan.outputs["W@GRAD"].dtype)
-        self.found = SparseRows(runs.rows[:used], sums)
+        self.found = FoundRows(runs.rows[:used], sums)
         rows = Rows(x, None, keys, runs.weights, NO_PADDING, RowIndex(len(x)), True if x.nbytes > NEAR else None)
         cut = Cut(runs.offsets[: used + 1], 0, count, None, 1, NOWHERE, 0)
         self.plan.kept[_launch].run(cpu, rows, cut, SUM, Pooled(sums))

@@ -5,7 +5,7 @@ FLOORS ?= .venv-floors
 TORCH_FLOOR ?= .venv-torch
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-floors test-torch-floor lint gpu-check clean
+.PHONY: demo test test-thorough test-floors test-torch-floor lint gpu-check clean
 
 demo: $(VENV)/.installed
 	mkdir -p out
@@ -13,7 +13,10 @@ demo: $(VENV)/.installed
 	$(BIN)/opcli compare out/gpt2-sampled.h5 sample_data/gpt2-logits.h5:/paddle/forward
 
 test: $(VENV)/.installed-test
-	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal
+	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal -m "not thorough"
+
+test-thorough: $(VENV)/.installed-test
+	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal -m thorough
 
 # The lowest version that pyproject.toml declares of each dependency, in an environment of its own.
 test-floors:

@@ -6,9 +6,10 @@ from functools import cache
 from typing import Any
 
 from opcli.errors import InputError, UnusedWarning
+from opcli.testing import verify
 from opcli.version import VERSION as __version__
 
-__all__ = ["InputError", "UnusedWarning", "__version__", "run"]
+__all__ = ["InputError", "UnusedWarning", "__version__", "run", "verify"]
 
 
 @cache

@@ -18,19 +18,26 @@ import pytest
 
 import opcli
 from opcli import ops
-from opcli.checks.conformance import Conformance, directions, random_cases, refusals_of, suite
-from opcli.checks.reference import reference
+from opcli.checks.conformance import Conformance, cases_of, directions, in_types, random_cases, refusals_of
+from opcli.checks.reference import reference, result_type
 from opcli.checks.rounding import tolerances
 from opcli.cli import invoke
 from opcli.cli.console import console
 from opcli.engine.call import caller
+from opcli.ops.case import Case, offsets
+from opcli.ops.sequence_pool.cases import POOLTYPES
 from opcli.ops.tensors import Role
 
 ROOT = Path(__file__).resolve().parent.parent
 SAMPLES = ROOT / "sample_data"
 COMMAND = [sys.executable, "-m", "opcli"]
 POOL = {"X": np.float32([[1, 2], [3, 4], [5, 9]]), "X@LOD0": np.array([0, 2, 3])}
-FAULTY = "uneven-tree|clipped|custom-tree-f|max-nan|soft-f"
+FAULTY = {
+    "hierarchical-sigmoid": "uneven-tree.*|clipped|custom-tree",
+    "sequence-pool": "max-nan.*",
+    "cross-entropy": "plain-padded",
+    "softmax-cross-entropy": "soft|large-logits|masked",
+}
 POOLED = [[2, 3], [5, 9]]
 SCE = "softmax-cross-entropy"
 LCE = "linear-cross-entropy"
@@ -191,19 +198,39 @@ def operators_on(module):
     return [operator for operator in ops.operators() if operator.passes(module)]
 
 
+def pooling_paths():
+    """For each pooltype, the widths and counts at which the kernels change their way."""
+    rng = np.random.default_rng(0)
+    shapes = {
+        "narrow": ([2, 40, 21, 1], 3),
+        "wide": ([1, 4, 2], 67),
+        "very-wide": ([3, 1, 2], 1100),
+        "many-sequences": (rng.integers(0, 4, 1100), 2),
+    }
+    for pooltype, (name, (lengths, width)) in itertools.product(POOLTYPES, shapes.items()):
+        tensors = {"X": rng.normal(size=(sum(lengths), width)), "X@LOD0": offsets(lengths)}
+        yield Case(f"{pooltype.lower()}-{name}", tensors, {"pooltype": pooltype})
+
+
 def conformance_runs(module="cpu", keep=lambda each: True):
-    """Each case in each type, and under --compat where Paddle's results can differ."""
+    """Each listed case in each type, and under --compat where Paddle's results can differ."""
     for operator in operators_on(module):
-        compat = [
-            each for each in suite(operator, True, ["float32"]) if each.case.compat_only or re.search(FAULTY, each.name)
-        ]
-        for each in filter(keep, (*suite(operator), *compat)):
+        cases = [*cases_of(operator), *(pooling_paths() if operator.name == "sequence-pool" else ())]
+        runs = [each for case in cases for each in in_types(operator, case, (), False)]
+        for case in cases_of(operator, True):
+            if case.compat_only or re.fullmatch(FAULTY.get(operator.name, ""), case.name):
+                runs += in_types(operator, case, ["float32"], True)
+        for each in filter(keep, runs):
             yield pytest.param(each, id=f"{operator.name}:{each.name}{':compat' * each.compat}")
 
 
 def assert_conforms(problem, grad, actual):
-    """The reference's tensors and no others, each entry within a third of what a port is allowed."""
-    expected, allowed = reference(problem, grad), tolerances(problem, grad)
+    """The reference's tensors and no others, each entry within a third of what a port is allowed.
+
+    16-bit inputs get no more than float32 ones, as the kernels round nothing to 16 bits.
+    """
+    expected = reference(problem, grad)
+    allowed = tolerances(problem.as_type("float32") if result_type(problem) == "f4" else problem, grad)
     assert set(actual) == set(expected)
     for name, want in expected.items():
         got = np.asarray(actual[name])

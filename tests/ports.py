@@ -4,6 +4,7 @@ from itertools import pairwise
 
 import numpy as np
 
+import opcli
 from opcli.ops.sample_logits.reference import sample
 
 F = np.float32
@@ -227,3 +228,15 @@ BUGS = {
     "sample-logits": ("loses a repeated index", "masks the first label alone", "adds an epsilon"),
     "shard-index": ("keeps an index in 32 bits", "divides in float32", "rounds the size down"),
 }
+
+
+def planted(operator, before=lambda t, attrs: None, after=lambda t, attrs, out: None, **options):
+    """opcli itself as a port, with a fault before or after it."""
+
+    def port(tensors, attrs, direction):
+        before(tensors, attrs)
+        results = opcli.run(operator, tensors, grad=direction == "grad", **attrs, **options)
+        after(tensors, attrs, results)
+        return results
+
+    return port

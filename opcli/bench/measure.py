@@ -3,7 +3,7 @@
 import statistics
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -15,6 +15,7 @@ from opcli.bench import peers, verify
 from opcli.bench.machine import Bandwidth
 from opcli.bench.rigs import Rig
 from opcli.bench.subjects import Subject
+from opcli.checks.function import Function
 from opcli.checks.problem import dense
 from opcli.engine.batch.report import traffic
 from opcli.engine.run import blocks, survey
@@ -50,6 +51,7 @@ class PeerRow:
     way: str = ""
     """The quickest of the peer's: eager or compiled."""
     problem: str = ""
+    bandwidth_share: float | None = None
 
 
 @dataclass
@@ -78,8 +80,10 @@ class Row:
     baseline_speedup: float | None = None
 
     def hold_against(self, limit: Bandwidth) -> None:
-        if self.timing:
-            self.bandwidth_share = limit.floor(self.bytes["read"], self.bytes["written"]) / self.timing.seconds
+        contenders: list[Row | PeerRow] = [self, *self.peers.values()]
+        for each in contenders:
+            if each.timing:
+                each.bandwidth_share = limit.floor(self.bytes["read"], self.bytes["written"]) / each.timing.seconds
 
 
 def in_turns(timers: Sequence[Callable[[], float]], seconds: float) -> list[Timing]:
@@ -107,6 +111,8 @@ class Contest:
     seconds: float
     compiles: bool = True
     """torch.compile is among PyTorch's ways."""
+    ports: Mapping[str, Function] = field(default_factory=dict)
+    """The peers that are a user's functions."""
 
     def _ways(self, peer: str, subject: Subject, grad: bool, threads: int) -> Iterator[peers.Way]:
         if peer == "numpy":
@@ -116,6 +122,11 @@ class Contest:
     def _contenders(self, row: Row, subject: Subject, ours: Tensors) -> Iterator[tuple[str, peers.Way]]:
         """The ways that give our results, and are worth timing. A peer that has none has a problem."""
         for peer in self.against:
+            if peer in self.ports:
+                problem, way = peers.with_port(self.ports[peer], subject.problem, row.direction == "grad")
+                row.peers[peer] = PeerRow(problem=problem)
+                yield from () if problem else [(peer, way)]
+                continue
             right = []
             problem = ""
             for way in self._ways(peer, subject, row.direction == "grad", row.threads):

@@ -1,15 +1,21 @@
-"""PyTorch and NumPy, set up to compute what an operator does."""
+"""PyTorch, NumPy and a user's port, set up to compute what an operator does."""
 
 import importlib
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from opcli.checks.function import Function, results_of
+from opcli.checks.judge import judge, question
+from opcli.checks.port import InProcess
 from opcli.checks.problem import Problem
 from opcli.errors import InputError
 from opcli.host import Array
 from opcli.ops.tensors import Kind
+
+LIBRARIES = "torch", "numpy"
 
 
 class Way(NamedTuple):
@@ -28,6 +34,14 @@ def require(peer: str, device: str) -> None:
         raise InputError("--against torch needs PyTorch: install opcli with the extra [torch]") from error
     if device == "gpu" and not module.cuda.is_available():
         raise InputError("this PyTorch cannot use a GPU, so it is no peer for --device gpu")
+
+
+def with_port(function: Function, problem: Problem, grad: bool) -> tuple[str, Way]:
+    """What `verify` finds wrong with the port on this problem, if anything, and its call."""
+    asked = question("", replace(problem, is_large=True), grad)
+    outcome = judge(InProcess(function), asked)
+    tensors, attrs, direction = asked.arguments()
+    return outcome.detail, Way("", lambda: results_of(function, dict(tensors), dict(attrs), direction))
 
 
 def with_numpy(problem: Problem, grad: bool, threads: int) -> Iterator[Way]:

@@ -14,7 +14,7 @@ from opcli.errors import InputError
 
 NOISE = 0.05  # the least change that counts
 KEY = "operator", "workload", "direction", "sizes", "dtype", "threads", "attributes"
-COLOURS = "#2a6fbb", "#d9822b"
+COLOURS = "#2a6fbb", "#d9822b", "#3a9a5c", "#8456b0"
 
 
 def _key(fields: Mapping[str, Any]) -> str:
@@ -116,7 +116,9 @@ def chart(rows: Sequence[Row], title: str, kind: str) -> bytes:
     height = 0.8 / len(series)
     for number, (name, values) in enumerate(series.items()):
         drawn = {at - 0.4 + height * (number + 0.5): value for at, value in enumerate(values) if value}
-        bars = axes.barh(list(drawn), list(drawn.values()), height, color=COLOURS[number], label=f"against {name}")
+        bars = axes.barh(
+            list(drawn), list(drawn.values()), height, color=COLOURS[number % len(COLOURS)], label=f"against {name}"
+        )
         axes.bar_label(bars, fmt="%.1f×" if peers else "%.0f", padding=2, fontsize=8)
     names = [f"{row.operator}, {label}" for row, label in zip(rows, labels(rows), strict=True)]
     axes.set_yticks(range(len(rows)), names, fontsize=8, parse_math=False)

@@ -8,15 +8,14 @@ from typing import NamedTuple
 import numpy as np
 
 from opcli.bench.rigs import Rig
-from opcli.checks.problem import Problem, excerpt
-from opcli.engine.batch.item import prepare_file
+from opcli.checks import problem as problems
+from opcli.checks.problem import Problem
 from opcli.engine.request import Request
 from opcli.engine.run.results import layouts_of
 from opcli.errors import InputError
 from opcli.ops.case import Workload, between, normal
 from opcli.ops.declare import Operator
 from opcli.ops.tensors import Kind
-from opcli.storage.files import Files
 
 SIMULATED_SIZE = 6
 ENTRIES = 300_000, 50_000_000  # that a random job reads, or computes on the way
@@ -31,8 +30,8 @@ class Subject(NamedTuple):
 
 def completed(problem: Problem) -> Problem:
     """The problem with every attribute's value, and a random gradient for the output."""
-    bound = problem.bound(False)
     operator = problem.operator
+    bound = problem.bound(False)
     problem = replace(problem, attrs={a.name: bound.job.attrs[a.name] for a in operator.attributes if a.from_files})
     if not operator.differentiated:
         return problem
@@ -88,8 +87,7 @@ def at_random(request: Request, count: int, seed: int, dtype: str | None, rig: R
 
 
 def from_file(request: Request, text: str | None) -> Subject:
-    with Files() as files:
-        bound = prepare_file(replace(request, grad=False), files.parse(text) if text else None, files).bound
-        if bound.job.rows == 0:
-            raise InputError(f"{text} has no rows, so there is nothing to time")
-        return Subject(text or "bound tensors", completed(excerpt(bound, range(bound.job.rows))), {})
+    problem = problems.from_file(request, text)
+    if problem.bound(False).job.rows == 0:
+        raise InputError(f"{text} has no rows, so there is nothing to time")
+    return Subject(text or "bound tensors", completed(problem), {})

@@ -5,7 +5,6 @@ are held against the reference. For a gradient, the output's gradient is 0 outsi
 reference gives the whole of a table's gradient too.
 """
 
-import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -45,8 +44,8 @@ def _ends(bound: Bound) -> Iterator[range]:
         yield range(start, job.rows)
 
 
-def _part(array: Any, axes: int, span: range) -> Any:
-    return array.reshape(math.prod(array.shape[:axes]), *array.shape[axes:])[span.start : span.stop]
+def _part(array: Any, rows: int, span: range) -> Any:
+    return array.reshape(rows, -1)[span.start : span.stop]
 
 
 def check(problem: Problem, grad: bool, run: Callable[[Tensors], Tensors]) -> str:
@@ -55,7 +54,7 @@ def check(problem: Problem, grad: bool, run: Callable[[Tensors], Tensors]) -> st
     bound = problem.bound(grad)
     plan = bound.job.plan
     for rows in _ends(bound):
-        spans = {Role.ROW: (plan.axes, rows), Role.SEQUENCE: (1, sequences_in(bound, rows)[0])}
+        spans = {Role.ROW: (bound.job.rows, rows), Role.SEQUENCE: (bound.job.sequences, sequences_in(bound, rows)[0])}
         masked = {}
         if grad:
             name = operator.incoming.name
@@ -66,7 +65,10 @@ def check(problem: Problem, grad: bool, run: Callable[[Tensors], Tensors]) -> st
         expected = reference(excerpt(bound, rows), grad)
         for name, slot in plan.outputs.items():
             if slot.tensor.role in spans:
-                ours = np.asarray(_part(actual[name], *spans[slot.tensor.role]))
+                values = actual[name]
+                if bound.job.is_scattered(slot):
+                    values = np.moveaxis(np.asarray(values), plan.class_axis or 0, -1)
+                ours = np.asarray(_part(values, *spans[slot.tensor.role]))
                 theirs = expected[name].reshape(ours.shape)
                 if slot.tensor.role is Role.SEQUENCE and slot.tensor.kind is Kind.INTEGER:  # row numbers
                     theirs = np.where(theirs < 0, theirs, theirs + rows.start)

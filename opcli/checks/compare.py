@@ -50,11 +50,18 @@ class _AsOffsets(Source):
         return np.concatenate(parts)
 
 
-def _compare_lod(name: str, wanted: list[Offsets], lods: walk.Lods, member: str) -> list[Verdict]:
+def compare_lod(
+    actual: Container, member: str, expected: Container, name: str, may_be_missing: bool = False
+) -> list[Verdict]:
+    """The LoD of `member` against that of the expected tensor `name`, if that has one."""
+    if not (wanted := _own_lod(expected, name)):
+        return []
     try:
-        given = lods.of(member)
+        given = walk.lods(actual).of(member)
     except InputError as error:
         return [Verdict(level_name(name, 0), (wanted[0].sequences + 1,), str(error))]
+    if may_be_missing and not given:
+        return []
     if len(given) != len(wanted):
         problem = f"the LoD has {len(given)} levels, and {len(wanted)} are expected" if given else "it is missing"
         return [Verdict(level_name(name, 0), (wanted[0].sequences + 1,), problem)]
@@ -116,8 +123,8 @@ def compare_with_lod(
     actual: Container | None, expected: Container, name: str, tolerance: Tolerance, lone: bool
 ) -> list[Verdict]:
     verdict, member = compare_member(actual, expected, name, tolerance, lone)
-    if actual and member and not verdict.problem and (levels := _own_lod(expected, name)):
-        return [verdict, *_compare_lod(name, levels, walk.lods(actual), member)]
+    if actual and member and not verdict.problem:
+        return [verdict, *compare_lod(actual, member, expected, name)]
     return [verdict]
 
 

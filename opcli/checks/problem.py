@@ -6,12 +6,15 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from opcli.engine import call
+from opcli.engine.batch.item import prepare_file
+from opcli.engine.bind.tensors import Binding
 from opcli.engine.prepare import prepare
 from opcli.engine.request import Request
 from opcli.engine.run import blocks
 from opcli.engine.run.blocks import Bound
+from opcli.engine.run.results import layouts_of
 from opcli.host import Array, arithmetic_dtype, is_float, memory
-from opcli.ops.case import Attrs, Tensors
+from opcli.ops.case import Attrs, Rng, Tensors
 from opcli.ops.declare import Operator
 from opcli.ops.tensors import Role
 from opcli.storage.arrays import Arrays
@@ -26,6 +29,8 @@ class Problem:
     """The forward inputs under their exact names, and perhaps the output's gradient."""
     attrs: Attrs
     compat: bool = False
+    is_large: bool = False
+    """The references would be too slow, so the kernels stand in for them."""
 
     def inputs(self, grad: bool) -> Tensors:
         unwanted = "" if grad or not self.operator.differentiated else self.operator.incoming.name
@@ -44,12 +49,52 @@ class Problem:
     def holding(self, tensors: Tensors) -> "Problem":
         return replace(self, tensors=self.tensors | tensors)
 
+    def settled(self) -> "Problem":
+        """With the value of every attribute that has one, be it a default or derived."""
+        return replace(self, attrs=_settings(self.bound(False)))
+
+    def with_gradient(self, rng: Rng) -> "Problem":
+        """With a random gradient for the output, if the operator takes one and there is none."""
+        operator = self.operator
+        if not operator.differentiated or operator.incoming.name in self.tensors:
+            return self
+        layout = layouts_of(self.bound(False))[operator.differentiated]
+        return self.holding({operator.incoming.name: rng.normal(size=layout.shape).astype(layout.dtype)})
+
+    @property
+    def class_axis(self) -> int | None:
+        """Counted from the front. It is None if that is the last axis."""
+        rank = self.tensors[self.operator.inputs[0].name].ndim if self.operator.class_axis else 1
+        axis = self.attrs.get(self.operator.class_axis, -1) % rank
+        return None if axis == rank - 1 else axis
+
+    def moved(self, source: int, destination: int) -> "Problem":
+        """With the classes on another axis."""
+        rank = self.tensors[self.operator.inputs[0].name].ndim
+        tensors = move_axes(self.operator, self.tensors, rank, source, destination)
+        return replace(self, tensors=tensors, attrs=self.attrs | {self.operator.class_axis: destination})
+
     def as_type(self, dtype: str) -> "Problem":
         with np.errstate(over="ignore"):
             floats = {name: value for name, value in self.tensors.items() if is_float(value.dtype)}
             return self.holding(
                 {name: value.astype(arithmetic_dtype(dtype), copy=False) for name, value in floats.items()}
             )
+
+
+def move_axes(operator: Operator, tensors: Tensors, rank: int, source: int, destination: int) -> Tensors:
+    """Of the tensors by rows, those with `rank` axes have one for the classes."""
+    declared = *operator.reads(True), *operator.outputs, *operator.gradients
+    by_rows = {each.name for each in declared if each.role is Role.ROW}
+    return {
+        name: np.moveaxis(value, source, destination).copy() if name in by_rows and value.ndim == rank else value
+        for name, value in tensors.items()
+    }
+
+
+def _settings(bound: Bound) -> Attrs:
+    names = (attribute.name for attribute in bound.program.operator.attributes if attribute.from_files)
+    return {name: bound.job.attrs[name] for name in names if bound.job.attrs[name] is not None}
 
 
 def dense(results: Tensors, name: str) -> Array:
@@ -99,5 +144,18 @@ def excerpt(bound: Bound, rows: range, flat: bool = False) -> Problem:
         front = lead if role is Role.ROW else (len(span),) if role is Role.SEQUENCE else ()
         tensors[name] = np.array(values).view(arithmetic_dtype(values.dtype.name)).reshape(front + slot.shape)
         source.verify()
-    attrs = {a.name: job.attrs[a.name] for a in operator.attributes if a.from_files and job.attrs[a.name] is not None}
+    attrs = _settings(bound) | ({operator.class_axis: -1} if operator.class_axis else {})
     return Problem(operator, tensors, attrs, plan.compat)
+
+
+def from_file(request: Request, text: str | None, grad: bool = False) -> Problem:
+    """A user's own job, in memory. With `grad` it has the output's gradient too, if the input does."""
+    with Files() as files:
+        location = files.parse(text) if text else None
+        prepared = prepare_file(replace(request, grad=False), location, files)
+        backward = replace(request, grad=grad)
+        if grad and request.operator.incoming.name in Binding(backward, prepared.inputs.containers[0], files).members:
+            prepared = prepare_file(backward, location, files)
+        problem = excerpt(prepared.bound, range(prepared.bound.job.rows))
+    axis = prepared.bound.program.class_axis
+    return replace(problem if axis is None else problem.moved(-1, axis), is_large=True)

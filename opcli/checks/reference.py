@@ -7,7 +7,7 @@ import math
 
 import numpy as np
 
-from opcli.checks.problem import Problem
+from opcli.checks.problem import Problem, move_axes
 from opcli.host import Array, Shape, is_float
 from opcli.ops.case import Attrs, Tensors
 from opcli.ops.declare import Operator
@@ -47,6 +47,11 @@ def _lead(operator: Operator, t: Tensors, has_lod: bool) -> Shape:
 def exact(problem: Problem, grad: bool, dtype: str) -> Tensors:
     """The results in float64, for a job whose own results would have `dtype`."""
     operator = problem.operator
+    if problem.is_large:
+        return problem.as_type("float64").run(grad)
+    if (axis := problem.class_axis) is not None:
+        rank = problem.tensors[operator.inputs[0].name].ndim
+        return move_axes(operator, exact(problem.moved(axis, -1), grad, dtype), rank, -1, axis)
     data = problem.operator.inputs[0].name
     t = dict(problem.as_type("float64").inputs(grad))
     attrs = {attribute.name: attribute.default for attribute in operator.attributes} | problem.attrs | {"dtype": dtype}
@@ -55,6 +60,7 @@ def exact(problem: Problem, grad: bool, dtype: str) -> Tensors:
     if PACKED_OFFSETS[0] in t:
         levels = [t.pop(PACKED_OFFSETS[0])]
     count = math.prod(lead)
+    has_flat_labels = operator.label in t and t[operator.label].ndim == len(lead)
     by_rows = [x for x in operator.reads(grad) if x.role is Role.ROW and x.name in t]
     offsets = levels[-1] if levels else np.arange(math.prod(lead[:-1]) + 1) * lead[-1]
     for tensor in by_rows:
@@ -77,6 +83,8 @@ def exact(problem: Problem, grad: bool, dtype: str) -> Tensors:
             if tensor.role is Role.ROW:
                 results[tensor.name] = np.zeros(lead + values.shape[1:], values.dtype)
                 results[tensor.name].reshape(count, *values.shape[1:])[rows] = values
+                if tensor.like_labels and problem.compat and has_flat_labels:
+                    results[tensor.name] = results[tensor.name].reshape(lead)
             elif tensor.role is Role.SEQUENCE and tensor.kind is Kind.INTEGER:  # row numbers
                 results[tensor.name] = np.append(rows, -1)[values].astype(values.dtype)
             results |= {level_name(tensor.name, at): level for at, level in enumerate(levels[tensor.lod or slice(0)])}
@@ -93,6 +101,8 @@ def exact(problem: Problem, grad: bool, dtype: str) -> Tensors:
 
 def reference(problem: Problem, grad: bool) -> Tensors:
     """The results, worked out in float64 and rounded to the type that opcli gives them."""
+    if problem.is_large:
+        return problem.run(grad)
     dtype = result_type(problem)
     results = exact(problem, grad, dtype)
     with np.errstate(over="ignore"):

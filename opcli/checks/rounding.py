@@ -5,10 +5,13 @@ entry is then the size of the terms that it is made of, however they cancel. Equ
 
 A saturated result, such as sigmoid(z) − 1 at a large z, hardly moves, and yet an honest port gets it as a difference
 of numbers near 1. So the job is also run with each input at 0, which shows the size that the entry has unsaturated.
+
+A 16-bit port rounds between its steps too, so its entries may be off by a few such roundings of their terms. Its sums
+must still be wide: that allowance does not grow with their length.
 """
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -32,6 +35,7 @@ from opcli.ops.job import Job
 from opcli.ops.tensors import Kind, Tensor
 from opcli.storage.arrays import Arrays
 from opcli.storage.files import Files
+from opcli.storage.moved import as_stored
 from opcli.storage.scratch import Scratch
 from opcli.storage.sink import Sink
 from opcli.storage.source import Access, Decoded, Linear, Source
@@ -40,20 +44,46 @@ from opcli.storage.spelling import PACKED_OFFSETS, level_name
 Change = Callable[[str, Array], Array]
 """Gives an input, or some of its rows, in float64 and altered."""
 TRIALS = 6
+HALF_STEPS = {"float16": 2.0**-11, "bfloat16": 2.0**-8}
+HALF_ROUNDINGS = 4
 IN_MEMORY = 32 << 20  # bytes; a larger envelope lies in a scratch file
 
 
-def _moved(step: float, trial: int, name: str, values: Array) -> Array:
-    """Each value times 1 + u·step, where u in (−1, 1) is a hash of the value and the trial."""
+def _moved(step: float, logs: Collection[str], trial: int, name: str, values: Array) -> Array:
+    """Each value times 1 + u·step, where u in (−1, 1) is a hash of the value and the trial.
+
+    A tensor among `logs` gets u·step added as well.
+    """
     values = widened(values).astype("f8")
     bits = np.abs(values).view("u8") + np.uint64((trial + 1) * 0x9E3779B97F4A7C15 % 2**64 + sum(name.encode()))
     for multiplier in (0xBF58476D1CE4E5B9, 0x94D049BB133111EB):
-        bits = (bits ^ (bits >> np.uint64(29))) * np.uint64(multiplier)
-    return values * (1 + bits.view("i8") * (step / 2**63))
+        bits ^= bits >> np.uint64(29)
+        bits *= np.uint64(multiplier)
+    moves = bits.view("i8") * (step / 2**63)
+    values *= 1 + moves
+    return values + np.copysign(1, values) * moves if name in logs else values
 
 
 def _zeroed(wanted: str, name: str, values: Array) -> Array:
     return np.zeros(values.shape) if name == wanted else widened(values).astype("f8")
+
+
+def _scrambled(shrunk: Collection[str], scaled: Collection[str], trial: int, name: str, values: Array) -> Array:
+    """Each entry times a random factor, so that terms which cancel by chance no longer do.
+
+    For the tensors that are `shrunk`, it is 0 in the first trial, and small in the others.
+    """
+    values = widened(values).astype("f8")
+    factors = np.random.default_rng([trial, *name.encode()]).uniform(-1, 1, values.shape)
+    if name in shrunk:
+        return np.nan_to_num(values, posinf=0, neginf=0) * factors * (trial / 8)
+    return values * (1 + factors) if name in scaled else values
+
+
+def _at_least_typical(rows: Array) -> Array:
+    """Magnitudes, raised to the root mean square of their row."""
+    sizes = np.where(np.abs(rows) < HUGE / 10, np.abs(rows), 0)
+    return np.maximum(sizes, np.sqrt((sizes**2).mean(1, keepdims=True)))
 
 
 class Envelope(Linear):
@@ -81,6 +111,8 @@ class Envelope(Linear):
 
     def note(self, kind: str, first: int, values: Array) -> None:
         """The entries from `first` on, of a trial of this kind."""
+        if kind == "zeroed" and self._rounding.goes_by_rows and values.size:
+            values = _at_least_typical(values.reshape(-1, self.shape[-1]))
         values = values.reshape(-1)
         parts = plain, spread, unsaturated = self._parts(first, len(values))
         with np.errstate(all="ignore"):
@@ -88,7 +120,7 @@ class Envelope(Linear):
                 plain[:] = values
             elif kind == "moved":
                 np.hypot(spread, np.nan_to_num(values - plain, posinf=0, neginf=0), out=spread)
-            elif self._declared.numerics.cancels:
+            elif self._declared.numerics.cancels or self._rounding.is_paddles:
                 np.maximum(unsaturated, np.abs(values), out=unsaturated, where=np.abs(values) < HUGE / 10)
         if self._scratch:
             for offset, part in zip(self._offsets(first), parts, strict=True):
@@ -110,21 +142,47 @@ class Rounding:
         self.step = 2.0 ** (-24 if plan.dtype.itemsize == 4 else -44)
         self.stored: DType = min((slot.dtype for slot in forward), key=lambda dtype: dtype.itemsize, default=plan.dtype)
         self.saturating = [slot.tensor.name for slot in forward if slot.tensor.numerics.saturates]
+        self.logs = [slot.tensor.name for slot in forward if slot.tensor.numerics.is_log]
+        self.differentiated = [slot.tensor.name for slot in forward if slot.tensor.grad]
+        self.factors = [name for name in self.differentiated if name not in self.logs]
+        """Each is a factor in the gradient of another."""
+        self.is_paddles = plan.compat
+        self.half_step = HALF_STEPS.get(self.stored.name, 0.0)
+        self.count = 2 * TRIALS if self.half_step else TRIALS  # 16 bits leave less room for a poor estimate
+        self.goes_by_rows = bool(self.half_step) and plan.grad and len(self.saturating) > 1
+        """An entry that is small by chance, even unsaturated, may be off as much as the others in its row."""
         # A serial sum of n terms is off by about √n roundings of the whole.
         self.growth = max(math.sqrt(max(job.rows, *(slot.width for slot in floats.values()), 1)) / 16, 2)
+        # A probability that is kept as its logarithm is off by a rounding of that, which is about log K.
+        has_logs = plan.operator.loss and (plan.grad or plan.operator.outputs[0].numerics.is_log)
+        self.log_size = math.log(max(plan["K"], 1)) if has_logs and "K" in plan.sizes else 0.0
 
     def trials(self) -> Iterator[tuple[str, Change]]:
         yield "plain", partial(_zeroed, "")
-        yield from (("moved", partial(_moved, self.step, trial)) for trial in range(TRIALS))
+        yield from (("moved", partial(_moved, self.step, self.logs, trial)) for trial in range(self.count))
         yield from (("zeroed", partial(_zeroed, name)) for name in self.saturating)
+        for kept in self.factors or [""] if len(self.saturating) > 1 else ():
+            shrunk = [name for name in self.differentiated if name != kept]
+            for trial in range(self.count // 3):
+                yield "zeroed", partial(_scrambled, shrunk, self.saturating, trial)
+
+    def tie_trials(self) -> Iterator[Change]:
+        """Moves as large as a port's errors. A near tie goes the other way for a move, or else for its opposite."""
+        step = RTOLS[self.computed.itemsize] + HALF_ROUNDINGS * self.half_step
+        return (partial(_moved, sign * step, self.logs, trial) for trial in range(TRIALS) for sign in (1, -1))
 
     def tolerance(self, plain: Array, spread: Array, unsaturated: Array) -> Array:
         size = np.nan_to_num(np.abs(plain), posinf=0)
-        terms = spread * (math.sqrt(3 / TRIALS) / self.step)
+        terms = spread * (math.sqrt(3 / self.count) / self.step)
         allowed = RTOLS[self.computed.itemsize] * (size + self.growth * terms + unsaturated)
-        if self.stored.itemsize == 2:  # the result is rounded to 16 bits once, and its subnormals are far apart
-            return allowed + RTOLS[2] * size + (2.0**-24 if self.stored == np.float16 else np.finfo("f4").tiny)
-        return allowed + np.finfo(self.computed).tiny
+        allowed = np.minimum(allowed, np.finfo(self.computed).max / 2)
+        if not self.half_step:
+            return allowed + np.finfo(self.computed).tiny
+        between_steps = (HALF_ROUNDINGS + self.log_size) * (terms + unsaturated) + self.log_size * size
+        subnormal = 2.0**-24 if self.stored == np.float16 else np.finfo("f4").tiny
+        allowed += RTOLS[2] * size + self.half_step * between_steps + HALF_ROUNDINGS * subnormal
+        overflows = (size + allowed > np.finfo("f2").max) & (self.stored == np.float16)
+        return np.where(overflows, np.inf, allowed)
 
 
 def _declared(operator: Operator, grad: bool, name: str) -> Tensor:
@@ -132,23 +190,36 @@ def _declared(operator: Operator, grad: bool, name: str) -> Tensor:
 
 
 def tolerances(problem: Problem, grad: bool) -> Tensors:
-    """The tolerance of each entry of each float result, from the operator's reference."""
+    """The tolerance of each entry of each float result, and of each integer one that a near tie can change.
+
+    An infinite one lets any value pass.
+    """
     rounding = Rounding(problem.bound(grad).job)
-    envelopes = dict[str, Envelope]()
     floats = {name: value for name, value in problem.inputs(grad).items() if is_float(value.dtype)}
+    declared = {tensor.name: tensor for tensor in problem.operator.writes(grad)}
+
+    def evaluate(change: Change) -> Tensors:
+        changed = {name: change(name, value) for name, value in floats.items()}
+        return exact(problem.holding(changed), grad, result_type(problem))
+
+    envelopes = dict[str, Envelope]()
+    ranked: Tensors = {}
     for kind, change in rounding.trials():
-        results = exact(
-            problem.holding({name: change(name, value) for name, value in floats.items()}), grad, result_type(problem)
-        )
-        for name, values in results.items():
+        for name, values in evaluate(change).items():
             if is_float(values.dtype):
                 if name not in envelopes:
-                    envelopes[name] = Envelope(name, values.shape, rounding, _declared(problem.operator, grad, name))
+                    envelopes[name] = Envelope(name, values.shape, rounding, declared[name])
                 envelopes[name].note(kind, 0, values)
+            elif name in declared and declared[name].numerics.is_ranked:
+                ranked.setdefault(name, values)
         if not envelopes:
             break
-    limit = np.finfo(rounding.computed).max
-    return {name: np.minimum(each.whole(), limit).astype(rounding.computed) for name, each in envelopes.items()}
+    allowed = {name: each.whole() for name, each in envelopes.items()}
+    for results in map(evaluate, rounding.tie_trials() if ranked else ()):
+        for name, values in ranked.items():
+            allowed[name] = np.where(results[name] != values, np.inf, allowed.get(name, 0))
+    with np.errstate(over="ignore"):
+        return {name: values.astype(rounding.computed) for name, values in allowed.items()}
 
 
 class _Noting(Sink):
@@ -180,9 +251,9 @@ def streamed_tolerances(prepared: Prepared, folder: Path) -> Mapping[str, Source
         lod[PACKED_OFFSETS[0] if job.plan.axes > 1 else level_name(operator.inputs[0].name, 0)] = offsets
     for kind, change in rounding.trials():
         inputs = {
-            name: Decoded(source, np.dtype("f8"), partial(change, name))
+            name: Decoded(as_stored(source), np.dtype("f8"), partial(change, name))
             if job.plan.inputs[name].tensor.kind is Kind.FLOAT
-            else source
+            else as_stored(source)
             for name, source in prepared.inputs.stored.items()
             if name not in checked
         }

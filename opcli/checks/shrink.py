@@ -34,7 +34,8 @@ def shrunk(problem: Problem, grad: bool, fails: Callable[[Problem], bool]) -> Pr
     )
     while step and next(tries, None) is not None:
         for first, last in ((start, stop - step), (start + step, stop)):
-            if fails(smaller := excerpt(bound, range(first * unit, last * unit))):
+            smaller = replace(excerpt(bound, range(first * unit, last * unit)), is_large=problem.is_large)
+            if fails(smaller):
                 problem = smaller
                 start = first
                 stop = last

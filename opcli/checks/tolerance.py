@@ -133,7 +133,7 @@ class _Comparison:
         self.magnitudes: Magnitudes | None = None
         floats = [source.dtype for source in self.sources if is_float(source.dtype)]
         self.coarser = min(floats, key=lambda dtype: FORMATS[dtype.name]) if is_float(expected.dtype) else None
-        self.each = tolerance.each if tolerance.rtol is tolerance.atol is None and self.coarser else None
+        self.each = tolerance.each if tolerance.rtol is tolerance.atol is None else None
         if self.each:
             verdict.basis = "what rounding can explain, for each entry"
         elif self.coarser:
@@ -185,8 +185,8 @@ class _Comparison:
                 excess = np.minimum(
                     error / (each[0] if each else self._allowed(expected, error, row)), np.finfo("f8").max
                 )
-                excess[(error == math.inf) | (self.coarser is None)] = math.inf
-                excess[error == 0] = 0
+                excess[(error == math.inf) | ((self.coarser is None) & (excess > 1))] = math.inf
+                excess[(error == 0) | (each[0] == math.inf if each else False)] = 0
                 yield windows.first(number) + part.start, actual, expected, excess
 
     def look_closely(self, windows: Windows, wanted: list[int], row_number: Callable[[int], int]) -> None:

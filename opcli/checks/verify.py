@@ -1,168 +1,157 @@
 """Runs a port on the cases and judges it, and shrinks what it fails on."""
 
-import tempfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from itertools import islice
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from opcli.checks import conformance, traits
-from opcli.checks.compare import compare_with_lod, principal
-from opcli.checks.conformance import DIRECTIONS, PLAIN_TYPES, Conformance, answers, write_case
-from opcli.checks.port import Failed, Port
-from opcli.checks.problem import Problem
-from opcli.checks.reference import reference
-from opcli.checks.rounding import tolerances
+from opcli.checks import conformance, selection, traits
+from opcli.checks.export import answers, write_case
+from opcli.checks.judge import Outcome, judge, question
+from opcli.checks.junit import write_junit
+from opcli.checks.port import Port
+from opcli.checks.problem import Problem, from_file
+from opcli.checks.selection import Run, Selection
 from opcli.checks.shrink import shrunk
-from opcli.checks.tolerance import Tolerance, Verdict
-from opcli.errors import InputError
+from opcli.engine.request import Request
+from opcli.errors import InputError, Option
 from opcli.host import threads
 from opcli.interrupt import on_interrupt
-from opcli.ops.case import Case
-from opcli.ops.declare import Operator
 from opcli.storage import output
-from opcli.storage.arrays import Arrays
-from opcli.storage.files import Files
-from opcli.storage.spelling import normal
+
+MOST_SHOWN = 20
+MOST_STDERRS = 3
 
 
-class Selection(NamedTuple):
-    grads: Sequence[bool]
-    dtypes: Sequence[str]
-    only: Sequence[str]
-    """ATTRIBUTE=VALUE"""
-    extensions: bool
-    random: int
-    seed: int
-    compat: bool
+class Judging(NamedTuple):
+    expect_fail: Sequence[str] = ()
+    loosen: float = 1.0
+    keep: Path | None = None
+    jobs: int = 1
 
 
-@dataclass
-class Outcome:
-    case: str
-    direction: str
-    status: str = "passed"
-    """`passed`, or else `wrong`, `crashed`, `timed out` or `no output`."""
-    detail: str = ""
-    stderr: str = ""
-    tensors: list[Verdict] = field(default_factory=list)
-    traits: dict[str, Any] = field(default_factory=dict)
-    kept: str | None = None
-
-    @property
-    def passed(self) -> bool:
-        return self.status == "passed"
+def directions(request: Request, forward: bool) -> list[bool]:
+    """Those that are asked for, or else all."""
+    asked = [grad for grad, is_asked in ((False, forward), (True, request.grad)) if is_asked]
+    return asked or list(conformance.directions(request.operator))
 
 
-def _filter(operator: Operator, only: Sequence[str]) -> Callable[[Case], bool]:
-    """Several values of one attribute are alternatives."""
-    attributes = {normal(each.name): each for each in operator.attributes}
-    wanted = dict[str, list[Any]]()
-    for text in only:
-        name, sign, value = text.partition("=")
-        if not sign or not (attribute := attributes.get(normal(name.replace("-", "")))):
-            known = ", ".join(each.name for each in operator.attributes) or "none"
-            raise InputError(f"--only {text}: write it as ATTRIBUTE=VALUE. {operator.name} has: {known}")
-        wanted.setdefault(attribute.name, []).append(attribute.parse(value, f"--only {attribute.name}"))
-
-    def value_of(case: Case, name: str) -> Any:
-        attribute = attributes[normal(name)]
-        found = case.attrs.get(name, attribute.default)
-        if found is None and attribute.type is bool:  # the tensors decide
-            return bool(Problem(operator, case.tensors, case.attrs).bound(False).job.attrs[name])
-        return found
-
-    return lambda case: all(value_of(case, name) in values for name, values in wanted.items())
-
-
-def select(operator: Operator, chosen: Selection) -> list[tuple[Conformance, bool]]:
-    if True in chosen.grads and not operator.differentiated:
-        raise InputError(f"{operator.name} has no gradient")
-    is_wanted = _filter(operator, chosen.only)
-    dtypes = chosen.dtypes or (() if chosen.extensions else PLAIN_TYPES)
-    cases = [
-        each
-        for each in conformance.suite(operator, chosen.compat, dtypes)
-        if chosen.extensions or not each.case.extension
-    ]
-    drawn = filter(is_wanted, islice(conformance.random_cases(operator, chosen.seed), 100 * chosen.random))
-    for number, case in enumerate(islice(drawn, chosen.random)):
-        types = conformance.in_types(operator, case, dtypes or PLAIN_TYPES, chosen.compat)
-        cases.append(types[number % len(types)])
-    if not (runs := [(each, grad) for each in cases if is_wanted(each.case) for grad in chosen.grads]):
-        raise InputError(
-            f"no case of {operator.name} has {' and '.join(chosen.only)}"
-            + ("" if chosen.extensions else ". Try --extensions")
-        )
+def choose(request: Request, inputs: Sequence[str], chosen: Selection, judging: Judging) -> list[Run]:
+    """The runs on a user's `inputs`, or else on the cases."""
+    if not 0 < judging.loosen < math.inf:
+        raise InputError(Option("loosen", judging.loosen), ": a factor on the tolerance is finite, and above 0")
+    if inputs:
+        if chosen.only or chosen.patterns or chosen.random or chosen.extensions:
+            raise InputError(Option("on"), " takes the place of the cases, so leave out the options that choose them")
+        problems = [(text, from_file(request, text, True in chosen.grads)) for text in inputs]
+        runs = [run for text, problem in problems for run in selection.from_problem(text, problem, chosen)]
+    elif request.flags or request.bindings or request.supplements or request.model or request.ignore:
+        problem = "the cases bring their own tensors and attributes. Choose among them with "
+        raise InputError(problem, Option("only"), ", or give your own input with ", Option("on"))
+    else:
+        runs = selection.from_cases(request.operator, chosen)
+    for pattern in (each for each in judging.expect_fail if not any(run.matches(each) for run in runs)):
+        everything = Selection(conformance.directions(request.operator), extensions=True, compat=chosen.compat)
+        if not any(run.matches(pattern) for run in selection.from_cases(request.operator, everything)):
+            raise InputError(Option("expect_fail", pattern), " matches no case")
     return runs
 
 
-def _given(problem: Problem, grad: bool) -> Mapping[str, Any]:
-    """A gradient also gets the forward results that Paddle's own takes."""
-    forward = reference(problem, False) if grad and problem.operator.stored else {}
-    return problem.inputs(grad) | {t.name: forward[t.name] for t in problem.operator.stored if t.name in forward}
+def _keep(port: Port, outcome: Outcome, problem: Problem, grad: bool, judging: Judging) -> str:
+    def fails_alike(smaller: Problem) -> bool:
+        return judge(port, question(outcome.case, smaller, grad), judging.loosen).status == outcome.status
 
-
-def _verdicts(problem: Problem, grad: bool, path: Path) -> Iterator[Verdict]:
-    expected = Arrays(reference(problem, grad))
-    allowed = Arrays(tolerances(problem, grad))
-    with Files() as files:
-        actual = files.file(path)
-        names = principal(expected)
-        for name in names:
-            each = allowed.tensor(name) if allowed.locate(name) else None
-            yield from compare_with_lod(actual, expected, name, Tolerance(each=each), actual.single and len(names) == 1)
-
-
-def judge(port: Port, name: str, problem: Problem, grad: bool) -> Outcome:
-    outcome = Outcome(name, DIRECTIONS[grad])
-    with tempfile.TemporaryDirectory(dir=port.folder, ignore_cleanup_errors=True) as folder:
-        write_case(source := Path(folder, "input.h5"), name, problem, _given(problem, grad))
-        try:
-            path = port.run(source, outcome.direction)
-        except Failed as failure:
-            return replace(outcome, status=failure.status, detail=str(failure), stderr=failure.stderr)
-        try:
-            outcome.tensors = list(_verdicts(problem, grad, path))
-        except InputError as error:
-            return replace(outcome, status="no output", detail=str(error).replace(str(path), "its output"))
-    if wrong := [verdict for verdict in outcome.tensors if not verdict.passed]:
-        outcome.status = "wrong"
-        outcome.detail = f"{wrong[0].name}: {wrong[0].explanation()}"
-    return outcome
-
-
-def _keep(port: Port, outcome: Outcome, problem: Problem, grad: bool, folder: Path) -> None:
+    assert judging.keep
     if outcome.status != "timed out":
-        problem = shrunk(
-            problem, grad, lambda smaller: judge(port, outcome.case, smaller, grad).status == outcome.status
-        )
-    path = folder / f"{outcome.case}-{outcome.direction}.h5"
+        problem = shrunk(problem, grad, fails_alike)
+    path = judging.keep / f"{outcome.case}-{outcome.direction}.h5"
     if path.exists():
         output.check_target(path, (), force=False, case=True)
-    write_case(path, outcome.case, problem, {**_given(problem, grad), **answers(problem, [grad])})
-    outcome.kept = str(path)
+    write_case(path, outcome.case, problem, question(outcome.case, problem, grad).tensors | answers(problem, [grad]))
+    return str(path)
+
+
+@dataclass
+class Report:
+    operator: str
+    outcomes: list[Outcome]
+
+    @property
+    def surprises(self) -> list[Outcome]:
+        return [outcome for outcome in self.outcomes if not outcome.is_as_expected]
+
+    def in_common(self) -> str:
+        judged = [outcome for outcome in self.outcomes if not outcome.expected_to_fail]
+        return traits.in_common(
+            *([each.traits for each in judged if each.passed == passed] for passed in (False, True))
+        )
+
+    def rows(self) -> list[tuple[str, str, str, str]]:
+        """The case, direction, status and cause of each outcome that was not expected."""
+        return [
+            (each.case, each.direction, each.status, each.detail or "but it is expected to fail")
+            for each in self.surprises
+        ]
+
+    def notes(self) -> Iterator[str]:
+        failed = self.surprises
+        if len(failed) > MOST_SHOWN:
+            yield f"and {len(failed) - MOST_SHOWN:,} more"
+        by_last_line = {each.stderr.rpartition("\n")[2]: each for each in reversed(failed) if each.stderr}
+        for outcome in list(by_last_line.values())[-MOST_STDERRS:]:
+            yield from ("", f"The end of its stderr on {outcome.case}, {outcome.direction}:")
+            yield from (f"  {line}" for line in outcome.stderr.split("\n"))
+        if failed:
+            yield ""
+        if common := self.in_common():
+            yield f"It fails {common}."
+        if kept := [Path(outcome.kept) for outcome in failed if outcome.kept]:
+            yield f"The failing inputs, shrunk and with their expected results, are in {kept[0].parent}"
+
+    def summary(self) -> str:
+        passed = [outcome for outcome in self.outcomes if outcome.passed]
+        words = f"{len(passed):,} of {len(self.outcomes):,} cases pass"
+        if known := sum(outcome.expected_to_fail and not outcome.passed for outcome in self.outcomes):
+            words += f", and {known:,} fail{'s' if known == 1 else ''} as expected"
+        if self.surprises or not passed:
+            return words
+        worst = max((verdict.max_excess or 0 for outcome in passed for verdict in outcome.tensors), default=0)
+        return f"{words}; the worst error is {worst:.2g} of its tolerance"
+
+    def __str__(self) -> str:
+        rows = ("{}, {}: {}: {}".format(*row) for row in self.rows()[:MOST_SHOWN])
+        return "\n".join((f"{self.operator}: {self.summary()}", *rows, *self.notes())).strip()
+
+    def write_junit(self, path: Path) -> None:
+        failures = {(case, direction): f"{status}: {cause}" for case, direction, status, cause in self.rows()}
+        tests = []
+        for each in self.outcomes:
+            failure = failures.get((each.case, each.direction))
+            tests.append((f"{each.case}, {each.direction}", f"{failure} {each.stderr}".strip() if failure else ""))
+        write_junit(path, "opcli verify", {self.operator: tests})
 
 
 def verify(
-    port: Port,
-    runs: Sequence[tuple[Conformance, bool]],
-    jobs: int,
-    keep: Path | None,
-    progress: Callable[[float], None],
-) -> list[Outcome]:
+    port: Port, operator: str, runs: Sequence[Run], judging: Judging, progress: Callable[[float], None] = lambda _: None
+) -> Report:
     outcomes: dict[int, Outcome] = {}
 
-    def run(number: int) -> None:
-        each, grad = runs[number]
-        outcome = judge(port, each.name, problem := each.problem(), grad)
-        outcome.traits = traits.of(problem, grad)
-        if keep and not outcome.passed:
-            _keep(port, outcome, problem, grad, keep)
+    def run_one(number: int) -> None:
+        run = runs[number]
+        problem = run.problem()
+        outcome = judge(port, question(run.name, problem, run.grad), judging.loosen)
+        outcome.expected_to_fail = any(map(run.matches, judging.expect_fail))
+        outcome.traits = traits.of(run.case, problem, run.grad)
+        if judging.keep and not (outcome.passed or outcome.expected_to_fail):
+            outcome.kept = _keep(port, outcome, problem, run.grad, judging)
         outcomes[number] = outcome
         progress(len(outcomes))
 
-    with port, on_interrupt(port.close):
-        threads.each(range(len(runs)), run, jobs)
-    return [outcomes[number] for number in range(len(runs))]
+    port.open()
+    try:
+        with on_interrupt(port.close):
+            threads.each(range(len(runs)), run_one, judging.jobs)
+    finally:
+        port.close()
+    return Report(operator, [outcomes[number] for number in range(len(runs))])

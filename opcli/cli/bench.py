@@ -3,6 +3,7 @@
 import sys
 import time
 from collections.abc import Iterator
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,7 +15,7 @@ from opcli.cli.console import bar, counted, duration, print_json, progress_bar, 
 from opcli.errors import InputError
 
 if TYPE_CHECKING:
-    from opcli.bench.measure import Row
+    from opcli.bench.measure import PeerRow, Row
     from opcli.bench.rigs import Rig
     from opcli.bench.subjects import Subject
 
@@ -35,6 +36,18 @@ def _rate(value: float | None) -> str:
     return next((f"{value / size:.3g}{unit}" for size, unit in steps if value and value >= size * 0.9995), "")
 
 
+def _peer_cell(peer: "PeerRow | None") -> object:
+    """A port has no name for its way, and shows its time and its share of the bandwidth instead."""
+    if not (peer and peer.timing):
+        return text("differs", "red") if peer else "none"
+    way = (
+        peer.way.removeprefix("numpy")
+        if peer.way
+        else f"{peer.timing.seconds * 1e3:.3g} ms, {peer.bandwidth_share:.0%},"
+    )
+    return f"{way} {peer.speedup:.2f}×"
+
+
 def _cells(row: "Row", against: tuple[str, ...], columns: set[str]) -> list[object]:
     if not row.timing:
         return [text("WRONG", "bold red")]
@@ -47,14 +60,7 @@ def _cells(row: "Row", against: tuple[str, ...], columns: set[str]) -> list[obje
     cells += ["" if share is None else text(f"{share:4.0%} {bar(share, 8)}", "cyan")]
     if "gpu" in columns:
         cells += [f"{(row.kernel_seconds or 0) / row.timing.seconds:.0%}", f"{(row.transfer_seconds or 0) * 1e3:.1f}"]
-    for peer in map(row.peers.get, against):
-        cells.append(
-            "none"
-            if not peer
-            else f"{peer.way.removeprefix('numpy')} {peer.speedup:.2f}×"
-            if peer.speedup
-            else text("differs", "red")
-        )
+    cells += map(_peer_cell, map(row.peers.get, against))
     if "baseline" in columns:
         cells.append(text(row.baseline or "new", MARKS.get(row.baseline or "", "dim")))
     return cells
@@ -124,7 +130,7 @@ def _subjects(names: list[str], source: str | None, given: dict[str, Any], rig: 
 @click.command("bench", cls=options.OperatorCommand)
 @click.argument("operator", metavar="[OP", required=False)
 @click.argument("source", metavar="[INPUT]]", required=False)
-@click.option("--against", type=click.Choice(["torch", "numpy"]), multiple=True, help="Time a peer in the same run.")
+@click.option("--against", multiple=True, metavar="PEER", help="Also time torch, numpy, or your port FILE:NAME.")
 @click.option("--eager", is_flag=True, help="Leave torch.compile out, which needs a C++ compiler and takes minutes.")
 @click.option("--grad/--forward", "only_grad", default=None, help="Only this direction.  [default: both]")
 @click.option("--workload", multiple=True, metavar="NAME", help="Only this one, such as wide, narrow or skewed.")
@@ -155,6 +161,7 @@ def command(operator: str | None, source: str | None, against: tuple[str, ...], 
     from opcli.bench import machine, peers, records
     from opcli.bench.measure import Contest
     from opcli.bench.rigs import open_rig
+    from opcli.checks import function
     from opcli.checks.conformance import directions
     from opcli.host.threads import usable_cores
     from opcli.storage.atomic import write_bytes
@@ -168,8 +175,13 @@ def command(operator: str | None, source: str | None, against: tuple[str, ...], 
     against = tuple(dict.fromkeys(against))
     if rig.simulated and (against or given["baseline"]):
         raise InputError("the simulator's times say nothing about a GPU, so they are compared with nothing")
-    for peer in against:
+    libraries = [peer for peer in against if peer in peers.LIBRARIES]
+    for peer in libraries:
         peers.require(peer, given["device"])
+    for peer in (peer for peer in against if peer not in libraries and not (":" in peer and operator)):
+        raise click.UsageError(f"--against {peer}: a peer is torch, numpy, or for one OP a function FILE:NAME")
+    with redirect_stdout(sys.stderr):  # what a port prints stays out of the report
+        ports = {peer: function.load(peer) for peer in against if peer not in libraries}
     for path in {given["csv_to"], given["plot"]} - {None, "-"}:
         check_report(Path(path))
     if given["plot"]:
@@ -181,9 +193,9 @@ def command(operator: str | None, source: str | None, against: tuple[str, ...], 
     sweep = list(dict.fromkeys(given["sweep"] or [usable_cores()]))
     limits = {threads: rig.bandwidth(threads) for threads in sweep if not rig.simulated}
     rows: list[Row] = []
-    contest = Contest(rig, given["device"], against, given["seconds"], not given["eager"])
+    contest = Contest(rig, given["device"], against, given["seconds"], not given["eager"], ports)
     probed = time.monotonic()
-    with progress_bar("bench", len(names), not given["quiet"]) as progress:
+    with progress_bar("bench", len(names), not given["quiet"]) as progress, redirect_stdout(sys.stderr):
         for subject in _subjects(names, source, given, rig):
             progress(names.index(subject.problem.operator.name))
             for grad in directions(subject.problem.operator) if only_grad is None else [only_grad]:
@@ -196,7 +208,7 @@ def command(operator: str | None, source: str | None, against: tuple[str, ...], 
     if not rig.simulated:
         for row in rows:
             row.hold_against(limits[row.threads])
-    host = machine.describe([*against, "numba-cuda"] if given["device"] == "gpu" else list(against))
+    host = machine.describe([*libraries, "numba-cuda"] if given["device"] == "gpu" else libraries)
     data: dict[str, Any] = {
         "device": rig.name,
         "simulated": rig.simulated,

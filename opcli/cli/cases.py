@@ -1,6 +1,7 @@
 """`opcli cases`."""
 
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -15,21 +16,19 @@ from opcli.cli.console import print_json, show
 @options.compat_option
 @click.option("--force", is_flag=True, help="Replace files that are not earlier cases.")
 @click.option("--extensions/--no-extensions", default=True, help="Also padded, 16-bit and other forms.  [default: yes]")
+@click.option("--large", is_flag=True, help="Also the large cases that verify runs.")
 @options.printing
-def command(
-    name: str | None, folder: str, compat: str | None, force: bool, extensions: bool, as_json: bool, quiet: bool
-) -> None:
+def command(name: str | None, folder: str, force: bool, **given: Any) -> None:
     """Export the conformance cases as plain HDF5.
 
     Each file has the inputs and attributes at its root, the results in /expected/forward and /expected/grad,
     and each entry's tolerance under /tolerance.
     """
-    from opcli.checks.conformance import export
+    from opcli.checks.export import Wanted, export
 
-    written = export(
-        [ops.find(name)[0]] if name else list(ops.operators()), Path(folder), bool(compat), force, extensions
-    )
-    if as_json:
+    wanted = Wanted(bool(given["compat"]), given["extensions"], given["large"])
+    written = export([ops.find(name)[0]] if name else list(ops.operators()), Path(folder), wanted, force)
+    if given["as_json"]:
         print_json(written)
-    elif not quiet:
+    elif not given["quiet"]:
         show(["Operator", ">Cases", "Folder"], [[op, len(paths), paths[0].parent] for op, paths in written.items()])

@@ -23,10 +23,12 @@ from opcli.engine.run.whole import run_whole
 from opcli.errors import InputError, UnusedWarning
 from opcli.host import Shape
 from opcli.host.memory import parse_size
+from opcli.kernels.axes import moved_to_end
 from opcli.kernels.launch import HOST, Threads
 from opcli.ops.job import Job
 from opcli.storage.arrays import Arrays, ArraySink, as_array
 from opcli.storage.files import Files
+from opcli.storage.moved import Moved
 from opcli.storage.offsets import checked_levels, count_sequences, held_levels
 from opcli.storage.source import ArraySource, bits_as_bfloat16
 from opcli.storage.spelling import level_name
@@ -71,7 +73,9 @@ class Recipe:
         found = [probe.gives for probe in inputs.probes if probe.gives]
         self._forms = {name: level.form for name, level in zip(found or levels, inputs.lod, strict=True)}
         self._shapes = [member.source.shape for member in members.values()] if inputs.is_for_one_shape else None
-        self._bfloat16 = [name for name, member in inputs.members.items() if inputs.stored[name] is not member.source]
+        stored = inputs.stored
+        self._bfloat16 = [name for name, each in inputs.members.items() if stored[name].dtype != each.source.dtype]
+        self._moved = [name for name, source in stored.items() if isinstance(source, Moved)]
         probed = [member for probe in inputs.probes for member in probe.members]
         self._others = container.looks(but=[member.name for member in (*members.values(), *probed)])
         sources = Bound.of(request, program, job, inputs.stored, []).sources
@@ -95,6 +99,11 @@ class Recipe:
             shapes.append(array.shape)
         for name in self._bfloat16:
             arrays[name] = bits_as_bfloat16(arrays[name])
+        for name in self._moved:
+            if arrays[name].ndim != self.program.axes + 1:
+                return None
+            launcher = self._cpu if type(arrays[name]) is ndarray else resident
+            arrays[name] = moved_to_end(launcher, arrays[name], self.program.class_axis or 0)
         if self._probes and not self._probe(tensors, arrays):
             return None
         levels = []

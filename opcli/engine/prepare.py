@@ -4,6 +4,7 @@ from functools import partial
 from typing import NamedTuple
 
 from opcli.engine.bind import Inputs, bind, naming
+from opcli.engine.bind.axis import counting_from
 from opcli.engine.plan.compiler import compile_program
 from opcli.engine.plan.program import Program
 from opcli.engine.request import Request
@@ -25,7 +26,7 @@ class Prepared(NamedTuple):
 def compiled(request: Request, inputs: Inputs) -> tuple[Program, Job]:
     """The program for these inputs, and their job as far as it is known without their labels."""
     levels = tuple(level.sequences for level in inputs.lod)
-    with naming(inputs.label):
+    with naming(inputs.label), counting_from(inputs.options.class_axis):
         surveyed = request.operator.survey(inputs.specs, inputs.values)
         program = compile_program(request.operator, inputs.specs, inputs.options, levels, surveyed.sizes)
     counts = program.measure(inputs.stored, levels[-1] if levels else None)

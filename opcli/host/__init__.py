@@ -1,13 +1,23 @@
 """What opcli takes from the machine that it runs on: arrays, threads, memory and time."""
 
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
 Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 DType: TypeAlias = np.dtype[Any]
 Shape: TypeAlias = tuple[int, ...]
+T = TypeVar("T")
 FLOAT32, FLOAT64, INT32, INT64 = map(np.dtype, ("f4", "f8", "i4", "i8"))
+
+
+def to_end(axes: tuple[T, ...], axis: int) -> tuple[T, ...]:
+    """A shape or a position, with one axis moved to the end."""
+    return *axes[:axis], *axes[axis + 1 :], axes[axis]
+
+
+def from_end(axes: tuple[T, ...], axis: int) -> tuple[T, ...]:
+    return *axes[:axis], axes[-1], *axes[axis:-1]
 
 
 def distinct(values: Array) -> Array:

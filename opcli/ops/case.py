@@ -1,6 +1,6 @@
 """The records in an operator's `cases.py` and `bench.py`, and the random tensors that they are made of."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
@@ -11,7 +11,10 @@ from opcli.host import Array, threads
 Tensors: TypeAlias = dict[str, Array]
 Attrs: TypeAlias = dict[str, Any]
 Rng: TypeAlias = np.random.Generator
+Sizes: TypeAlias = Mapping[str, int]
 BEYOND_16_BITS = 66_000
+ANY_SIZE = range(1, 2 * BEYOND_16_BITS)
+PLAIN_TYPES = "float32", "float64"
 MOST_TABLE = 10**8  # entries, in a random workload
 DRAWN = 1 << 22  # numbers that one thread draws at a time
 
@@ -29,6 +32,21 @@ class Case:
     """The case is refused unless under `--compat paddle`."""
     extension: bool = False
     """The case goes beyond the operator's plain form, so a port need not take it."""
+    types: tuple[str, ...] = PLAIN_TYPES
+    """Those in which it comes, unless others are asked for."""
+    is_large: bool = False
+    """`opcli cases` leaves it out by default."""
+
+
+class Space(NamedTuple):
+    """The jobs from which an operator's further cases are derived."""
+
+    build: Callable[[Rng, Sizes, str], Case]
+    """Ordinary values at these sizes, in one of the `forms` or else, for "", in the usual one."""
+    axes: Mapping[str, range]
+    """The sizes that each symbol may have. A pool has B sequences of up to T rows."""
+    forms: tuple[str, ...] = ()
+    """The other sets of inputs that the operator takes."""
 
 
 class Refusal(NamedTuple):
@@ -67,6 +85,24 @@ class Peer(NamedTuple):
 
 def offsets(lengths: Iterable[int] | Array) -> Array:
     return np.append(0, np.cumsum(np.asarray(lengths, np.int64)))
+
+
+def indices(rng: Rng, limit: int, *shape: int) -> Array:
+    """In [0, limit). The last entry is the highest, and the first the lowest."""
+    values = rng.integers(0, limit, shape)
+    values.flat[:1] = 0
+    values.flat[-1:] = limit - 1
+    return values
+
+
+def lengths(rng: Rng, sizes: Sizes) -> Array:
+    """B lengths, of which the last is T. Where T is aligned, they all are T; and else a few are 0."""
+    drawn = np.full(sizes["B"], sizes["T"])
+    if sizes["T"] % 8:
+        drawn = rng.integers(1, sizes["T"] + 1, sizes["B"])
+        drawn[1::10] = 0
+    drawn[-1] = sizes["T"]
+    return drawn
 
 
 def normal(rng: Rng, *shape: int) -> Array:
@@ -115,7 +151,10 @@ def is_plain(t: dict[str, Any], attrs: Attrs) -> bool:
     labels = t.get("Label", t.get("Labels"))
     if "Mask" in t or "LossMask" in t or attrs.get("padding_idx") is not None or attrs.get("logit_scale", 1) != 1:
         return False
-    if any(map(attrs.get, ("shift", "soft_label", "label_smoothing", "softcap", "normalize"))):
+    if (
+        any(map(attrs.get, ("shift", "soft_label", "label_smoothing", "softcap", "normalize")))
+        or attrs.get("axis", -1) != -1
+    ):
         return False
     return labels is None or (labels.ndim == 2 and not (labels == attrs.get("ignore_index", -1)).any())
 

@@ -75,6 +75,8 @@ class Operator:
     """The input that holds each row's true classes."""
     soft_labels: str = ""
     """The attribute that makes the labels a weight for each class."""
+    class_axis: str = ""
+    """The attribute that names the axis of the classes. Passes always see that axis last."""
     heads: tuple[HeadNames, ...] = ()
     """What a model's folder can supply."""
     mirrored: Mapping[str, IsNeutral] = field(default_factory=dict)

@@ -36,4 +36,3 @@ def neutral_at(neutral: Any) -> IsNeutral:
 LOGIT_SETTINGS = dict.fromkeys(CAPS, neutral_at(0.0)) | dict.fromkeys(SCALES, neutral_at(1.0))
 """The names that models have for the cap and the scale of their logits."""
 SOFTMAX_SETTINGS = LOGIT_SETTINGS | {"temperature": neutral_at(1.0), "use_softmax": neutral_at(True)}
-AXIS = Attribute("axis", int, -1, "")

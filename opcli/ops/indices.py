@@ -113,8 +113,9 @@ def refuse_one_hot(job: Job, indices: IndexBlocks) -> None:
             return
         rows_with_a_one += int(np.count_nonzero(ones))
     if rows_with_a_one >= (1 if is_full else 3):
+        shape = job.as_stored(slot, job.shape(slot))
         raise InputError(
-            f"{slot.label} has the shape {list(job.shape(slot))} and looks one-hot, but it would be read as "
+            f"{slot.label} has the shape {list(shape)} and looks one-hot, but it would be read as "
             f"{slot.width} classes for each row. Save its argmax",
             *operator.or_soft_labels(", or give "),
         )

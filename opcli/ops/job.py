@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Protocol, TypeVar
 import numpy as np
 
 from opcli.errors import InputError, Words
-from opcli.host import Array, Shape
+from opcli.host import Array, Shape, from_end
 from opcli.ops.plan import NOTHING, Plan, Slot
-from opcli.ops.tensors import Role
+from opcli.ops.tensors import GRAD, Role
 
 if TYPE_CHECKING:
     from opcli.kernels.launch import Launcher
@@ -33,11 +33,24 @@ class Job(NamedTuple):
     """For each table that is not held whole, the rows that it is cut down to, ascending."""
 
     def rows_held(self, table: str) -> int:
-        return len(self.table_rows[table]) if table in self.table_rows else self.plan.inputs[table].shape[0]
+        if table in self.table_rows:
+            return len(self.table_rows[table])
+        return (self.plan.inputs.get(table) or self.plan.outputs[table + GRAD]).shape[0]
 
     def shape(self, slot: Slot) -> Shape:
         role = slot.tensor.role
         return (self.lead if role is Role.ROW else (self.sequences,) if role is Role.SEQUENCE else ()) + slot.shape
+
+    def is_moved(self, slot: Slot) -> bool:
+        return self.plan.class_axis is not None and slot.tensor.role is Role.ROW
+
+    def is_scattered(self, slot: Slot) -> bool:
+        """Whether the entries of a row are stored apart."""
+        return self.is_moved(slot) and slot.width != 1
+
+    def as_stored(self, slot: Slot, axes: Shape) -> Shape:
+        """A tensor's shape, or a position in it, in the order of the stored axes."""
+        return from_end(axes, self.plan.class_axis or 0) if self.is_moved(slot) else axes
 
 
 class Slab(NamedTuple):
@@ -100,7 +113,8 @@ def entry(job: Job, block: Block, name: str, row: int, column: int) -> str:
     first = block.span(slot.tensor.role).start
     if slot.tensor.target and slot.ahead:  # it has been shifted
         first += 1
-    position = np.unravel_index((first + row) * slot.width + column, job.shape(slot))
+    at = np.unravel_index((first + row) * slot.width + column, job.shape(slot))
+    position = job.as_stored(slot, tuple(map(int, at)))
     return f"{slot.label}[{', '.join(map(str, position))}] is {block[name][row, column]!s}"
 
 

@@ -15,11 +15,12 @@ from opcli.ops.declare import Changes, Operator
 from opcli.ops.foreign import SOFTMAX_SETTINGS
 from opcli.ops.job import Block, Job, counted, refuse_first
 from opcli.ops.plan import Inferred, Node, Plan, Specs
-from opcli.ops.tensors import MASK, Aliases, Bounds, Kind, Role, Tensor
+from opcli.ops.tensors import MASK, Aliases, Bounds, Kind, Numerics, Role, Tensor
 
 IGNORE_INDEX = Attribute("ignore_index", int, -100, "The label of a row that does not count.", affects_result=True)
 SHIFT = Attribute("shift", bool, None, "Score row t against label t + 1. Labels [B, T] need it said either way.")
 SOFT_LABEL = Attribute("soft_label", bool, False, "Label is [N, K]: a weight for each class.", affects_result=True)
+AXIS = Attribute("axis", int, -1, "The axis on which the classes lie.", affects_result=True)
 SMOOTHING = Attribute(
     "label_smoothing",
     float,
@@ -59,7 +60,10 @@ LABEL = Tensor(
 )
 FEATURES = Tensor("X", "N D", "the features", grad=True, aliases=Aliases(otherwise=("last_hidden_state",)))
 CLASS_ROWS = Tensor("W", "K D", "a row for each class", role=Role.TABLE, grad=True)
-CLASS_BIAS = Tensor("Bias", "K 1", "a bias for each class", role=Role.TABLE, optional=True, grad=True, bias_of="W")
+SCORES = Numerics(is_log=True)
+CLASS_BIAS = Tensor(
+    "Bias", "K 1", "a bias for each class", role=Role.TABLE, optional=True, grad=True, bias_of="W", numerics=SCORES
+)
 PADDING = "opcli.ops.padding"
 
 

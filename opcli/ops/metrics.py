@@ -36,5 +36,5 @@ def with_metrics(inferred: Inferred, specs: Specs, has_one_label: bool = True) -
     return inferred._replace(
         omitted=names if not has_one_label else () if has_sequences else (CORRECT.name,),
         added=names if specs.attrs[METRICS.name] else (),
-        after=(Node("SequenceCorrect", (RANK.name,), (CORRECT.name,), PADDING, add_pieces),),
+        after=(*inferred.after, Node("SequenceCorrect", (RANK.name,), (CORRECT.name,), PADDING, add_pieces)),
     )

@@ -113,6 +113,8 @@ class Inferred(NamedTuple):
     """Outputs that this job does not have."""
     added: Collection[str] = ()
     """Outputs that an attribute asks for, whichever are named."""
+    on_request: Collection[str] = ()
+    """Gradients that can be named, although their inputs are not given."""
     scratch: int = 0
     """Bytes a row that the kernels need besides the tensors."""
     most_rows: int = 2**62
@@ -180,6 +182,8 @@ class Plan:
     """The leading axes that together count the rows."""
     levels: int
     """The levels of the data's LoD."""
+    class_axis: int | None
+    """Where the last axis of each tensor by rows lies as it is stored, unless it is last there too."""
     finds_rows: bool
 
     def __contains__(self, name: str) -> bool:

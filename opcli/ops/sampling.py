@@ -19,8 +19,8 @@ def derive_seed(labels: Array) -> int:
 
 
 LABELS = replace(LABEL, name="Labels", shape="N NT", help="the true classes", aliases=Aliases(("Label",)))
+NUM_SAMPLES = Attribute("num_samples", int, None, "The number of negative classes, S.", least=1)
 SAMPLING = (
-    Attribute("num_samples", int, None, "The number of negative classes, S.", least=1),
     Attribute("seed", int, None, "The sampler's seed.  [default: derived from the labels]", derive=derive_seed),
     Attribute("uniq", bool, True, "Sample without replacement."),
     Attribute("remove_accidental_hits", bool, True, "Mask a negative that is one of the row's labels."),

@@ -66,9 +66,14 @@ class Numerics(NamedTuple):
     cancels: bool = True
     """A port may compute a small value as the difference of large ones. If not, it must keep its digits."""
     is_log: bool = False
-    """The values are logarithms of rounded numbers, so however small one is, it may be off by a rounding of 1."""
+    """The values are logarithms of rounded numbers, so however small one is, it may be off by a rounding of 1.
+
+    In an input they are the classes' scores, and −inf masks a class.
+    """
     saturates: bool = True
     """With this input at 0, the results have their ordinary size. If not, they may be far larger."""
+    is_ranked: bool = False
+    """The integers follow from the order of rounded numbers, so a near tie may go either way."""
     counts: bool = False
     """The values are counts, so uint16 cannot be bfloat16 in disguise."""
     masked: bool = False
@@ -95,6 +100,8 @@ class Tensor:
     """The input says what a row should predict, so `shift` takes it from the next row."""
     affects_result: bool = False
     """The input would change the result of any job, so an operator that does not read it refuses it."""
+    like_labels: bool = False
+    """Under compat, the output has no last axis of 1 where the labels have none."""
     bias_of: str = ""
     """The table that it is the bias of, and beside which it must not be left behind."""
     aliases: Aliases = Aliases()
@@ -107,7 +114,9 @@ class Tensor:
         return self.name, *self.aliases.also, *self.aliases.otherwise
 
     def gradient(self) -> "Tensor":
-        return replace(self, name=self.name + GRAD, help=f"the gradient of {self.name}", aliases=Aliases())
+        text = f"the gradient of {self.name}"
+        numerics = self.numerics._replace(is_log=False)
+        return replace(self, name=self.name + GRAD, help=text, aliases=Aliases(), numerics=numerics)
 
 
 MASK = Tensor(

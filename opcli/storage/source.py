@@ -190,6 +190,12 @@ class Linear(Source):
             stop - start, *self.shape[1:]
         )
 
+    def box(self, index: tuple[slice, ...], access: Access) -> Array:
+        if len(index) == 1 or index[0].stop - index[0].start != 1:
+            return super().box(index, access)
+        first = index[0].start * self.shape[1]
+        return self.merged(2).box((slice(first + index[1].start, first + index[1].stop), *index[2:]), access)[None]
+
     def merged(self, axes: int) -> Source:
         return self if axes <= 1 else Reshaped(self, axes)
 
@@ -273,6 +279,9 @@ class Decoded(View):
 
     def read(self, start: int, stop: int, access: Access = PLAIN) -> Array:
         return self._decode(self.inner.read(start, stop, access))
+
+    def box(self, index: tuple[slice, ...], access: Access) -> Array:
+        return self._decode(self.inner.box(index, access))
 
     def take(self, rows: Array, access: Access = PLAIN) -> Array:
         return self._decode(self.inner.take(rows, access))

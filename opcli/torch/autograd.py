@@ -1,5 +1,6 @@
 """An operator's call as a node of autograd's graph. The same node serves a direct call and a dispatched one."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -91,7 +92,7 @@ class _Node:
 def _to_rows(sums: torch.Tensor, loss_shape: torch.Size, offsets: torch.Tensor | None) -> torch.Tensor:
     """The gradient of each sequence's sum, for each of its rows."""
     if offsets is None:
-        return sums[:, None].expand(loss_shape)
+        return sums.expand(-1, math.prod(loss_shape) // torch.sym_max(sums.shape[0], 1)).reshape(loss_shape)
     rows = torch.arange(loss_shape.numel(), device=sums.device)
     return sums[torch.searchsorted(offsets[1:].to(sums.device), rows, right=True)].view(loss_shape)
 

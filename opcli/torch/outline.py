@@ -18,12 +18,13 @@ from opcli.engine.plan.program import ROW, SEQUENCE, Program
 from opcli.engine.prepare import compiled
 from opcli.engine.request import Request
 from opcli.errors import InputError
-from opcli.host import Shape, named_dtype
+from opcli.host import Shape, from_end, named_dtype, to_end
 from opcli.ops.declare import Operator
 from opcli.ops.plan import Slot
 from opcli.ops.tensors import GRAD, Role
 from opcli.storage.arrays import Arrays
 from opcli.storage.files import Files
+from opcli.storage.moved import Moved
 from opcli.storage.source import ArraySource
 from opcli.storage.spelling import Form, level_name, sparse_names
 from opcli.torch.call import Call, is_for_the_gradient
@@ -105,6 +106,9 @@ class Outline:
         self._unknown = unknown
         self._tensors = tensors
         self._shapes = {name: tuple(tensors[member.name].shape) for name, member in self._inputs.members.items()}
+        for name, source in self._inputs.stored.items():
+            if isinstance(source, Moved):
+                self._shapes[name] = to_end(self._shapes[name], source.axis)
         self._sizes: dict[str, Any] = {}
         self._data = call.operator.inputs[0].name
         self._cut_by_positions = compiled_call.is_cut_by_positions
@@ -151,9 +155,10 @@ class Outline:
         axes = slot.tensor.shape.split()[1:]
         if axes == ["..."]:
             return front + self._columns(self._data)
-        return front + tuple(
-            1 if axis == "1" else self._size(axis, size) for axis, size in zip(axes, slot.shape, strict=True)
-        )
+        sizes = zip(axes, slot.shape, strict=False)  # a last axis of 1 may be dropped
+        shape = front + tuple(1 if axis == "1" else self._size(axis, size) for axis, size in sizes)
+        is_moved = role is ROW and self._program.class_axis is not None
+        return from_end(shape, self._program.class_axis or 0) if is_moved else shape
 
     def of(self, result: str) -> tuple[Sizes, torch.dtype]:
         name, _, level = result.partition("@LOD")

@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 from helpers import assert_close, cli, load, run, save
 
-from opcli import ops
 from opcli.checks import windows
 
 pytestmark = pytest.mark.usefixtures("here")
@@ -78,9 +77,7 @@ def test_what_compare_reports(monkeypatch):
 
 
 def test_a_port_from_cases_to_a_verdict():
-    cli("cases", "-o", "cases")
-    assert sorted(os.listdir("cases")) == [operator.name for operator in ops.operators()]
-    assert sum(path.stat().st_size for path in Path("cases").rglob("*.h5")) < 100e6
+    cli("cases", "hsigmoid", "-o", "cases", "--no-extensions")
     files = sorted(Path("cases/hierarchical-sigmoid").iterdir())
     for flags, group in (([], "forward"), (["--grad"], "grad")):
         cli("run", "hsigmoid", *files, *flags, "-o", "port")

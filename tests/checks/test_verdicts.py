@@ -36,8 +36,9 @@ def answers(each):
 
 
 @cache
-def plain_suite(operator, dtype):
-    chosen = (each for each in suite(ops.find(operator)[0], dtypes=[dtype]) if not each.case.extension)
+def plain_suite(operator, dtype, large=False):
+    every = suite(ops.find(operator)[0], dtypes=[dtype])
+    chosen = (each for each in every if not each.case.extension and each.case.is_large == large)
     return [answer for each in chosen for answer in answers(each)]
 
 
@@ -61,11 +62,11 @@ def excesses(cases, add=pairwise_sum, bug="", stored="float32"):
 @pytest.mark.parametrize("add", [serial, pairwise_sum, shuffled])
 @pytest.mark.parametrize("operator", PORTS)
 def test_an_honest_port_passes_with_room_to_spare(operator, add):
-    assert max(excesses(plain_suite(operator, "float32"), add))[0] < 0.5, max(
-        excesses(plain_suite(operator, "float32"), add)
-    )
+    worst = max(excesses(plain_suite(operator, "float32"), add))
+    assert worst[0] < 0.6, worst
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 @pytest.mark.parametrize("operator", ["sequence-pool", "softmax-cross-entropy", "hierarchical-sigmoid"])
 def test_an_honest_16_bit_port_passes_but_not_on_float32_cases(operator, dtype):

@@ -29,18 +29,10 @@ SUMS = "verify", "sequence-pool", "--forward", "--dtype", "float32", "--only", "
 
 @pytest.fixture
 def few_cases(monkeypatch):
-    cases_of = conformance.cases_of
-    wanted = (
-        "sum-empty-sequences",
-        "sum-narrow",
-        "sum-very-wide",
-        "sum-long",
-        "max-narrow",
-        "sum-empty-sequences-padded-1",
-    )
-    monkeypatch.setattr(
-        conformance, "cases_of", lambda *args: [case for case in cases_of(*args) if case.name in wanted]
-    )
+    suite = conformance.suite
+    wanted = "sum-empty-sequences", "sum-B5-T3-D7", "sum-B67-T40-D1", "sum-long", "max-B5-T3-D7"
+    wanted += ("sum-empty-sequences-padded-1",)
+    monkeypatch.setattr(conformance, "suite", lambda *args: [each for each in suite(*args) if each.case.name in wanted])
 
 
 def port(most):
@@ -50,12 +42,12 @@ def port(most):
 
 def test_a_right_port_passes(few_cases):
     assert "6 of 6 cases pass" in cli(*SUMS, "--random", 2, *port(10**9)).out
-    assert "only where the batch is padded" in cli(*SUMS, "--extensions", *port(10**9), status=1).out
+    assert "sum-empty-sequences-padded-1" in cli(*SUMS, "--extensions", *port(10**9), status=1).out
 
 
-def test_a_wrong_port_is_diagnosed_and_its_input_shrunk(few_cases):
+def test_a_wrong_port_fails_with_its_input_shrunk(few_cases):
     report = cli(*SUMS, "--keep", "kept", "--json", "--junit", "report.xml", *port(256), status=1).json
-    assert report["in_common"] == "only where a sequence has over 40 rows"
+    assert [case["case"] for case in report["cases"] if not case["passed"]] == ["sum-long-float32"]
     (kept,) = Path("kept").iterdir()
     assert load(kept)["X"].shape == (257, 1)
     cli("run", "sequence-pool", kept, "-o", "ours.h5"), cli("compare", "ours.h5", f"{kept}:/expected/forward")
@@ -96,6 +88,15 @@ def test_a_gradient_gets_its_direction_and_the_stored_results(few_cases):
         ("shard-index --grad -- true {input} {output}", "no gradient"),
         ("shard-index --only colour=red -- true {input} {output}", "ATTRIBUTE=VALUE"),
         ("shard-index --only nshards=99 -- true {input} {output}", "no case"),
+        ("shard-index", "name the port once"),
+        ("shard-index --function a.py:f -- true {input} {output}", "name the port once"),
+        ("shard-index --function a.py:f", "there is no file a.py"),
+        ("shard-index --function a.py", "FILE:NAME"),
+        ("shard-index --case nothing --function a.py:f", "--case nothing matches no case"),
+        ("shard-index --expect-fail nothing --function a.py:f", "--expect-fail nothing matches no case"),
+        ("shard-index --loosen nan --function a.py:f", "above 0"),
+        ("shard-index --nshards 2 --function a.py:f", "--only"),
+        ("shard-index --on in.h5 --random 2 --function a.py:f", "takes the place of the cases"),
     ],
 )
 def test_refusals(args, saying):
@@ -109,13 +110,14 @@ def has_ended(process):
         return True
 
 
+@pytest.mark.parametrize("kind", ["command", "function"])
 @pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGKILL])
-def test_children_and_scratch_files_do_not_outlive_it(here, how):
+def test_children_and_scratch_files_do_not_outlive_it(here, how, kind):
     os.mkdir("scratch")
     script = "sleep 100 & echo $! > started; mv started grandchild; wait"
-    process = spawn(
-        "verify", "shard-index", "--", "sh", "-c", script, "{input}", "{output}", env={"TMPDIR": here / "scratch"}
-    )
+    Path("port.py").write_text(f"import os\ndef hangs(*args): os.system({script!r})")
+    port = ("--function", "port.py:hangs") if kind == "function" else ("--", "sh", "-c", script, "{input}", "{output}")
+    process = spawn("verify", "shard-index", *port, env={"TMPDIR": here / "scratch"})
     while not os.path.exists("grandchild") and process.poll() is None:
         time.sleep(0.02)
     grandchild = psutil.Process(int(Path("grandchild").read_text()))

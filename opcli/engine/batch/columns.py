@@ -19,7 +19,9 @@ BY_ROW = Place(is_by_row=True)
 def _results(bound: Bound) -> dict[str, Place]:
     outputs = bound.program.outputs
     places = {
-        name: Place(slot.tensor.role is ROW) for name, slot in outputs.items() if slot.tensor.role in (ROW, SEQUENCE)
+        name: Place(slot.tensor.role is ROW)
+        for name, slot in outputs.items()
+        if slot.tensor.role in (ROW, SEQUENCE) and not bound.job.is_scattered(slot)
     }
     if others := [name for name in outputs if name not in places]:
         fix = (", or ", Option("outputs", ",".join(places))) if places else ()

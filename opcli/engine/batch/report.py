@@ -14,6 +14,7 @@ from opcli.errors import InputError
 from opcli.host import Shape
 from opcli.ops.tensors import Kind, Role
 from opcli.ops.totals import Loss
+from opcli.storage.moved import as_stored
 from opcli.storage.spelling import level_name
 from opcli.storage.urls import redacted
 
@@ -89,7 +90,7 @@ def describe(prepared: Prepared, outcome: Outcome, report: Report) -> None:
     program = bound.program
     levels = {level_name(program.operator.inputs[0].name, at): level.source for at, level in enumerate(bound.lod)}
     for name, source in {**inputs.stored, **levels}.items():
-        report.inputs[name] = Described(source.shape, source.dtype.name, source.label)
+        report.inputs[name] = Described(as_stored(source).shape, source.dtype.name, source.label)
     report.outputs = {name: Described(each.shape, each.dtype.name) for name, each in results.layouts_of(bound).items()}
     for name, (given, origin) in inputs.settings.items():
         value = bound.job.attrs[name]

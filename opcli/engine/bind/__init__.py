@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 from opcli.engine.bind import attributes, model, unhonoured
 from opcli.engine.bind.attributes import Setting
+from opcli.engine.bind.axis import class_axis, with_classes_last
 from opcli.engine.bind.labels import INPUT_IDS, Labels, is_named
-from opcli.engine.bind.lod import Rows, bind_lod
+from opcli.engine.bind.lod import Rows, bind_lod, imply_rows
 from opcli.engine.bind.shards import open_shards
 from opcli.engine.bind.tensors import Binding, Probe
 from opcli.engine.plan.compiler import Options, declarations
@@ -125,6 +126,8 @@ def bind(request: Request, main: Container | None, files: Files) -> Inputs:
     if operator.loss:
         settings[SHIFT.name] = Labels(binding, settings, taken.kind).shift
     attrs = {name: setting.value for name, setting in settings.items()}
+    if request.compat and request.grad and operator.pools:
+        imply_rows(binding)
     shards, recorded = open_shards(binding, attrs)
     options = Options(
         attrs=attrs | recorded,
@@ -139,7 +142,10 @@ def bind(request: Request, main: Container | None, files: Files) -> Inputs:
     with naming(label):
         tensors = declarations(operator, (*binding.members, *shards), options)
     members = {name: binding.members[name] for name in tensors if name in binding.members and name not in shards}
-    rows = bind_lod(binding, _sources(binding, tensors, shards, taken.classes), options.attrs)
+    stored = _sources(binding, tensors, shards, taken.classes)
+    if (axis := class_axis(operator, stored, attrs)) is not None:
+        stored = with_classes_last(stored, tensors, axis)
+    rows = bind_lod(binding, stored, options.attrs)
     used = {*members.values(), *rows.members, *(probe.members[0] for probe in binding.probes if probe.gives)}
     unhonoured.check_ignored(binding)
     unhonoured.check_tables(binding, members, taken.layers)
@@ -154,9 +160,10 @@ def bind(request: Request, main: Container | None, files: Files) -> Inputs:
     versions = versions.union(*(source.files for source in sources))
     files.admit(versions)
     unused_tensors, unused_attributes = binding.unused(used, taken.folders)
+    binding.is_repeatable &= axis is None or not binding.probes  # a later call's probes would see the stored order
     return Inputs(
         label=label,
-        options=options._replace(packed_axes=rows.axes) if rows.is_packed else options,
+        options=options._replace(packed_axes=rows.axes if rows.is_packed else 0, class_axis=axis),
         settings=settings,
         tensors=tensors,
         stored=rows.sources,

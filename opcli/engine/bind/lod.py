@@ -9,10 +9,13 @@ from opcli.engine.bind import packing
 from opcli.engine.bind.tensors import Binding
 from opcli.engine.plan.shapes import leading_axes
 from opcli.errors import Either, InputError, ignoring
+from opcli.host import INT64, Array, DType, Shape
 from opcli.ops.tensors import MASK, Role
+from opcli.storage.arrays import Arrays
+from opcli.storage.convert import convert
 from opcli.storage.members import Member, only
 from opcli.storage.offsets import Offsets, checked_levels
-from opcli.storage.source import Container, Source
+from opcli.storage.source import PLAIN, Access, Container, Source
 from opcli.storage.spelling import Form, LevelName, level_name, level_of, normal
 
 
@@ -72,6 +75,45 @@ def _find(binding: Binding, name: str, own: Sequence[Source]) -> list[Found]:
         if level.number != at:
             raise InputError(f"{levels[ordered[-1]].source.label} is there, but {level_name(name, at)} is missing")
     return [Found(levels[level].source, level.form, levels[level]) for level in ordered]
+
+
+class _Implied(Source):
+    """Rows of which only the shape is known. A job that reads them is refused."""
+
+    has_values = False
+
+    def __init__(self, label: str, shape: Shape, dtype: DType, refusal: InputError) -> None:
+        super().__init__(label, shape, dtype)
+        self._refusal = refusal
+
+    def read(self, start: int, stop: int, access: Access = PLAIN) -> Array:
+        raise self._refusal
+
+
+def imply_rows(binding: Binding) -> None:
+    """Where the rows of a pool's gradient are missing, their LoD and the output's gradient give their shape."""
+    operator = binding.request.operator
+    data = operator.inputs[0]
+    if not data.grad or data.name in binding.members or operator.incoming.name not in binding.members:
+        return
+    incoming = binding.members[operator.incoming.name].source
+    refusal = binding.missing(data)
+
+    def imply(rows: int) -> None:
+        source = _Implied(data.name, (rows, *incoming.shape[1:]), incoming.dtype, refusal)
+        binding.members[data.name] = Member(Arrays({data.name: source}), data.name)
+
+    imply(0)  # the LoD is sought beside the data
+    found = _find(binding, data.name, [])
+    if not found or found[-1].form is Form.STARTS:
+        raise refusal
+    source, form, _ = found[-1]
+    rows = 0
+    for first, values in source.windows():
+        numbers = convert(values[:, None], INT64, source.label, source.shape, first)
+        rows = rows + int(numbers.sum()) if form is Form.LENGTHS else int(numbers[-1, 0])
+    imply(max(rows, 0))
+    binding.is_repeatable = False
 
 
 class Rows(NamedTuple):

@@ -18,10 +18,11 @@ def open_shards(binding: Binding, attrs: Mapping[str, Any]) -> tuple[dict[str, S
     if name is None:
         return {}, {}
     places, tables, sections, wanted = (attrs[attribute.name] for attribute in PREFETCH)
-    if not places:
-        if wanted or tables or sections:
+    if not any(places or ()):
+        is_local = places is not None or binding.request.compat  # an empty epmap says so, and is Paddle's default
+        if (wanted or tables or sections) and not is_local:
             raise InputError("remote prefetch needs ", Option(EPMAP.name), f", which names the shards of {name}")
-        return {}, {}
+        return {}, dict.fromkeys(attribute.name for attribute in PREFETCH)
     if wanted is False:
         raise InputError(
             Option(EPMAP.name), " asks for prefetch, and ", Option(REMOTE_PREFETCH.name, False), " forbids it"

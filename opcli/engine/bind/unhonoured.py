@@ -15,7 +15,8 @@ from opcli.host import plain
 from opcli.models import CONFIG
 from opcli.ops.attributes import Attribute
 from opcli.ops.declare import Operator
-from opcli.ops.foreign import AXIS, LOGIT_SETTINGS, has_value
+from opcli.ops.foreign import LOGIT_SETTINGS, has_value
+from opcli.ops.losses import AXIS
 from opcli.ops.tensors import Role, Tensor
 from opcli.storage import layers
 from opcli.storage.members import Member, answering, listing
@@ -46,7 +47,7 @@ def _honoured(operator: Operator) -> dict[str, str]:
 def _affecting() -> dict[str, Tensor | Attribute]:
     """All that an operator declares to affect a result, by each of its normal names."""
     declared = [each for op in ops.operators() for each in _declared(op) if each.affects_result]
-    return {name: each for each in (*declared, AXIS) for name in sorted(_names(each))}
+    return {name: each for each in declared for name in sorted(_names(each))}
 
 
 def _refusal(operator: Operator, container: Container, name: str) -> InputError:

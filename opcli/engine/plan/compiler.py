@@ -9,6 +9,7 @@ from opcli.engine.plan.program import ROW, SEQUENCE, Program, size_class
 from opcli.engine.plan.shapes import ROWS, SEQUENCES, Shapes, fit, leading_axes
 from opcli.errors import InputError, ignoring
 from opcli.host import FLOAT32, FLOAT64, INT32, INT64, DType, is_float, native
+from opcli.ops import find
 from opcli.ops.declare import SPARSE, Operator
 from opcli.ops.indices import refuse_one_hot
 from opcli.ops.plan import NOTHING, Inferred, Node, Size, Slot, Spec, Specs, agreed
@@ -28,6 +29,8 @@ class Options(NamedTuple):
     narrows: bool = False
     packed_axes: int = 0
     """If the LoD cuts packed rows into documents, the leading axes that it runs over."""
+    class_axis: int | None = None
+    """As in a `Plan`. The inputs' specs have that axis last."""
 
 
 def declarations(operator: Operator, names: Iterable[str], options: Options) -> dict[str, Tensor]:
@@ -62,6 +65,8 @@ def _input_type(tensor: Tensor, stored: DType, computed: DType) -> DType:
 
 def _slot(tensor: Tensor, specs: Specs, shapes: Shapes, inferred: Inferred, spec: Spec | None = None) -> Slot:
     shape = shapes.tail(tensor) if tensor.shape != "*" else spec.shape if spec else (2,)
+    if tensor.like_labels and specs.compat and len(specs.inputs[find(specs.operator)[0].label].shape) == specs.axes:
+        shape = ()
     own_type = inferred.dtypes.get(tensor.name, specs.dtype if tensor.kind is Kind.FLOAT else INT64)
     return Slot(
         tensor=tensor,
@@ -77,7 +82,13 @@ def _slot(tensor: Tensor, specs: Specs, shapes: Shapes, inferred: Inferred, spec
 def _offered(operator: Operator, specs: Specs, inferred: Inferred) -> list[Tensor]:
     """The results that one direction of the job has."""
     results = [tensor for tensor in operator.writes(specs.grad) if tensor.name not in inferred.omitted]
-    return [each for each in results if not (specs.grad and each.optional) or each.name.removesuffix(GRAD) in specs]
+    return [
+        replace(each, on_request=True) if each.name in inferred.on_request else each
+        for each in results
+        if not (specs.grad and each.optional)
+        or each.name.removesuffix(GRAD) in specs
+        or each.name in inferred.on_request
+    ]
 
 
 def _main_node(operator: Operator, specs: Specs, inferred: Inferred, writes: Iterable[str]) -> Node:
@@ -200,6 +211,7 @@ def compile_program(
         outputs={name: slots[name] for name in wanted},
         axes=len(lead),
         levels=len(levels),
+        class_axis=options.class_axis,
         finds_rows=own.finds_rows,
         nodes=tuple(nodes),
         slots=slots,

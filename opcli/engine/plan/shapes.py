@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from opcli.engine.plan.program import ROW, SEQUENCE, Guard
-from opcli.errors import InputError, Words
+from opcli.errors import InputError, Option, Words
 from opcli.host import Shape
 from opcli.ops.declare import Operator
 from opcli.ops.plan import Size, Spec, agreed
@@ -54,10 +54,9 @@ def _misfit(operator: Operator, tensor: Tensor, specs: Mapping[str, Spec], lead:
     wanted = [*map(str, lead), *axes[1:]] if len(lead) > 1 and tensor.role is ROW else axes
     hint: tuple[Words, ...] = ()
     if tensor.target and len(full) > 2 and shape in ((full[0], *full[2:]), (full[0], 1, *full[2:])):
-        hint = (
-            f". {data} has the shape {list(full)}, so its classes seem to lie on axis 1, as in PyTorch. They must lie "
-            f"on the last axis: save np.moveaxis({data}, 1, -1)",
-        )
+        move = f"They must lie on the last axis: save np.moveaxis({data}, 1, -1)"
+        fix = ("Give ", Option(operator.class_axis, 1)) if operator.class_axis else (move,)
+        hint = f". {data} has the shape {list(full)}, so its classes seem to lie on axis 1, as in PyTorch. ", *fix
     elif len(shape) > len(axes) and tensor.role is ROW and operator.instead:
         hint = (f". Merge its leading axes into rows, or run {operator.instead}, which takes padded batches",)
     elif axes[-1] == "1" and shape[-1:] > (1,) and tensor.bounds.below and tensor.role is ROW:

@@ -59,7 +59,8 @@ def as_matrix(job: Job, slot: Slot, rows: Any, count: int, start: int = 0) -> An
         return matrix
     hint = job.plan.operator.or_soft_labels(". If these are soft labels, give ") if slot.tensor.target else ()
     hint = (", and a mask holds only 0 and 1",) if slot.tensor.kind is Kind.MASK else hint
-    return convert(matrix, slot.dtype, slot.label, job.shape(slot), start, hint)
+    shape = job.as_stored(slot, job.shape(slot)) if slot.width == 1 else job.shape(slot)
+    return convert(matrix, slot.dtype, slot.label, shape, start, hint)
 
 
 def read_rows(bound: Bound, name: str, rows: range, scattered: bool = False) -> Any:

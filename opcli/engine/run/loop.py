@@ -20,12 +20,13 @@ from opcli.host import Array
 from opcli.host.clock import phase
 from opcli.host.threads import Task
 from opcli.kernels import Fault
-from opcli.kernels.launch import HOST
+from opcli.kernels.launch import HOST, Threads
 from opcli.ops import indices
 from opcli.ops.job import Block, counted
 from opcli.ops.padding import on_host
 from opcli.ops.totals import Loss
 from opcli.storage.arrays import ArraySink, ScratchSink
+from opcli.storage.moved import write_moved
 from opcli.storage.sink import Sink
 
 Progress = Callable[[float], None]
@@ -124,13 +125,19 @@ class Loop:
             self._reading = self._begin(read_next)
             yield box.pop()
 
+    def _write_rows(self, sink: Sink, name: str, start: int, rows: Array) -> None:
+        if not self._bound.job.is_scattered(self._bound.program.slots[name]):
+            return sink.write(name, start, rows)
+        write_moved(Threads(self._outcome.threads), sink, name, self._bound.program.class_axis or 0, start, rows)
+
     def _make_room(self, sweep: Sweep, block: Block) -> list[str]:
         """Give the block its results' arrays: their final place if a sink has one. Returns those that need writing."""
         unplaced = []
         for name, sinks in self._sinks.items():
             slot = sweep.writes[name]
             span = block.span(slot.tensor.role)
-            if len(sinks) == 1 and (place := sinks[0].view(name, span.start, span.stop)) is not None:
+            has_place = len(sinks) == 1 and not self._bound.job.is_scattered(slot)
+            if has_place and (place := sinks[0].view(name, span.start, span.stop)) is not None:
                 block[name] = place
             elif sinks or self._shared or name in self._totalled:
                 block[name] = allocate(HOST, slot, len(span))
@@ -199,7 +206,7 @@ class Loop:
         writes = [
             partial(sink.write, name, block.sequences.start + own.start, block[name][own])
             if name in by_sequence
-            else partial(sink.write, name, block.rows.start, block[name])
+            else partial(self._write_rows, sink, name, block.rows.start, block[name])
             for name in unplaced
             for sink in self._sinks[name]
         ]

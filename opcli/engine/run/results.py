@@ -15,6 +15,9 @@ from opcli.storage.sink import Layout, Ragged, Result, RowSparse, Sink, spelt_ou
 
 
 def layout(job: Job, slot: Slot) -> Layout:
+    """A result whose classes are not last has no rows to speak of, so it is laid out by entries."""
+    if job.is_moved(slot):
+        return Layout(job.as_stored(slot, job.shape(slot)), slot.dtype, axes=len(job.lead) + 1)
     axes = len(job.lead) if slot.tensor.role is ROW else 1
     return Layout(job.shape(slot), slot.dtype, bool(slot.picks) or slot.tensor.role is Role.TABLE, axes)
 

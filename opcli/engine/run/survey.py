@@ -42,6 +42,7 @@ def _union(parts: list[Array], height: int) -> Array:
 def with_table_rows(program: Program, job: Job, blocks: IndexBlocks, large: Iterable[str] = ()) -> Job:
     """The job with the rows in use of the `large` tables, of those with a sparse gradient, and of their companions."""
     gatherers = {name: slot.tensor.table.gathered_by for name, slot in program.inputs.items()}
+    gatherers |= {name.removesuffix(GRAD): slot.tensor.table.gathered_by for name, slot in program.outputs.items()}
     chosen = (*large, *(name.removesuffix(GRAD) for name in program.sparse))
     heights = {gather: program.inputs[name].shape[0] for name in chosen if (gather := gatherers[name])}
     found = {gather: [np.empty(0, np.int64)] for gather in heights}

@@ -11,6 +11,7 @@ from opcli.engine.run import results, survey, tables
 from opcli.engine.run.blocks import as_matrix
 from opcli.engine.run.runner import Runner
 from opcli.kernels import Fault
+from opcli.kernels.axes import moved_from_end
 from opcli.kernels.launch import Launcher
 from opcli.ops import indices
 from opcli.ops.job import Block, Job
@@ -57,6 +58,8 @@ def run_whole(
             if name in block:
                 is_matrix = len(slot.shape) == 1 and program.axes == 1
                 found[name] = block[name] if is_matrix else block[name].reshape(job.shape(slot))
+                if program.class_axis is not None and slot.tensor.role is ROW:
+                    found[name] = moved_from_end(launcher, found[name], program.class_axis)
             if lod and slot.tensor.lod and (levels := lod[slot.tensor.lod]):
                 found |= copied_levels(name, levels, launcher)
         if job.table_rows:

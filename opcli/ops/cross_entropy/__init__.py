@@ -6,15 +6,18 @@ from opcli.errors import InputError
 from opcli.ops.declare import Operator
 from opcli.ops.job import Block, Job, counted, entry, refuse_first
 from opcli.ops.losses import LABEL, SOFT_LABEL, as_loss, refuse_negative_labels, select_soft_label
-from opcli.ops.plan import Inferred, Specs
+from opcli.ops.plan import Inferred, Node, Specs
 from opcli.ops.tensors import Numerics, Tensor
 
 MOST_PROBABLE = 1.01  # leaves room for the rounding of a 16-bit softmax
 LOGITS = ", which is not a probability. These look like logits: apply a softmax first, or run softmax-cross-entropy"
+MATCH = Tensor("MatchX", "N 1", "X at the label", optional=True, on_request=True)
 
 
 def infer(specs: Specs) -> Inferred:
-    return Inferred(is_likelihood=False) if specs.attrs["soft_label"] else Inferred(picks={"X": 1, "X@GRAD": 1})
+    if specs.attrs["soft_label"]:
+        return Inferred(is_likelihood=False, omitted=(MATCH.name,))
+    return Inferred(picks={"X": 1, "X@GRAD": 1}, after=(Node("Match", ("X", LABEL.name), (MATCH.name,)),))
 
 
 def explain(job: Job, block: Block, row: int) -> None:
@@ -42,7 +45,7 @@ With soft_label, Y[i] = −Σ Label[i]·tol(log X[i]).""",
             Tensor("X", "N K", "probabilities", grad=True, numerics=Numerics(positive=True, saturates=False)),
             LABEL,
         ),
-        outputs=(Tensor("Y", "N 1", "the loss"),),
+        outputs=(Tensor("Y", "N 1", "the loss", like_labels=True), MATCH),
         attributes=(SOFT_LABEL,),
         select=select_soft_label,
         infer=infer,

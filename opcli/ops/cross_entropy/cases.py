@@ -4,11 +4,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from opcli.ops.case import BEYOND_16_BITS, Case, Refusal, Rng, Tensors, changed, size
+from opcli.ops.case import ANY_SIZE, BEYOND_16_BITS, Attrs, Case, Refusal, Rng, Sizes, Space, Tensors, changed, indices
 
 
 def _batch(rng: Rng, rows: int, classes: int) -> Tensors:
-    return {"X": rng.dirichlet(np.ones(classes), rows), "Label": rng.integers(0, classes, (rows, 1))}
+    return {"X": rng.dirichlet(np.ones(classes), rows), "Label": indices(rng, classes, rows, 1)}
 
 
 def _at_label(*p: float) -> Tensors:
@@ -22,6 +22,8 @@ def cases(rng: Rng) -> Iterator[Case]:
     yield Case("one-class", _batch(rng, 3, 1))
     yield Case("tiny-probabilities", _at_label(1e-6, 1e-12, 1e-18, 1e-30, 1 - 1e-6, 1))
     yield Case("zero-and-nan", _at_label(0, np.nan, 0.5))
+    certain = indices(rng, 70, 5, 1)
+    yield Case("zeros-at-other-classes", {"X": np.eye(70)[certain[:, 0]] * 0.75, "Label": certain})
     yield Case("not-probabilities", _at_label(-0.5, 2, 0.5), compat_only=True)
     yield Case("no-rows", _batch(rng, 0, 4), smooth=False)
     for name, rows, classes in (("soft", 12, 5), ("soft-wide", 3, 300)):
@@ -31,9 +33,20 @@ def cases(rng: Rng) -> Iterator[Case]:
         yield Case(name, soft, {"soft_label": True}, extension=True)
 
 
-def random(rng: Rng) -> Case:
-    rows = size(rng, 3000)
-    return Case("random", _batch(rng, rows, size(rng, 100_000 // rows)))
+def _sized(rng: Rng, sizes: Sizes, form: str) -> Case:
+    tensors = _batch(rng, sizes["N"], sizes["K"])
+    if not form:
+        return Case(form, tensors)
+    weights = rng.dirichlet(np.ones(sizes["K"]), sizes["N"])
+    return Case(form, tensors | {"Label": weights}, {"soft_label": True}, extension=True)
+
+
+SPACE = Space(_sized, dict.fromkeys("NK", ANY_SIZE), ("soft",))
+
+
+def paddle_runs(tensors: Tensors, attrs: Attrs, grad: bool) -> bool:
+    """Its gradient divides by a probability of 0."""
+    return len(tensors["X"]) > 0 and not (grad and 0 in np.take_along_axis(tensors["X"], tensors["Label"], 1))
 
 
 def refusals(rng: Rng) -> Iterator[Refusal]:

@@ -5,10 +5,10 @@ from opcli.kernels.primitives import Matrix, load, log, store
 from opcli.kernels.scalars import tol_vector
 from opcli.kernels.targets import Targets
 from opcli.ops.cross_entropy import portable
-from opcli.ops.cross_entropy.portable import Gradient, is_bad
+from opcli.ops.cross_entropy.portable import Gradient, Match, is_bad
 from opcli.ops.job import Block
 
-__all__ = ["Forward", "Gradient"]
+__all__ = ["Forward", "Gradient", "Match"]
 TILE = 32 * LANES  # rows
 
 

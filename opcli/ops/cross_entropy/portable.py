@@ -58,6 +58,16 @@ def gradient(i: int, x: Matrix, targets: Targets, strict: bool, dy: Matrix, dx: 
     return False
 
 
+def match(i: int, x: Matrix, targets: Targets, strict: bool, out: Matrix) -> bool:
+    if targets.labels[i, 0] == targets.ignored:
+        out[i, 0] = 0
+    elif is_bad(i, x, targets, strict):
+        return True
+    else:
+        out[i, 0] = x[i, targets.labels[i, 0]]
+    return False
+
+
 def soft(i: int, x: Matrix, weights: Matrix, targets: Targets, strict: bool, dy: Matrix, out: Matrix) -> bool:
     """`out` is the loss, or with `dy` the gradient."""
     live = counts(targets, i)
@@ -86,6 +96,12 @@ class Forward(Pass[Launcher]):
             args = x, block["Label"], block.targets, strict, None, block["Y"]
             return self.launcher.run_rows(soft, len(x), (x, block["Label"]), *args)
         self.launcher.run(forward, len(x), 128, x, block.targets, strict, block["Y"])
+
+
+class Match(Pass[Launcher]):
+    def __call__(self, block: Block) -> None:
+        x = block["X"]
+        self.launcher.run(match, len(x), 128, x, block.targets, not self.plan.compat, block["MatchX"])
 
 
 class Gradient(Pass[Launcher]):

@@ -2,15 +2,30 @@
 
 from collections.abc import Iterator
 
+import numpy as np
+
 from opcli.host import Array
-from opcli.ops.case import BEYOND_16_BITS, Case, Refusal, Rng, Tensors, changed, offsets, size
-from opcli.ops.sequence_pool.cases import POOLTYPES, random_lengths
+from opcli.ops.case import (
+    ANY_SIZE,
+    BEYOND_16_BITS,
+    Case,
+    Refusal,
+    Rng,
+    Sizes,
+    Space,
+    Tensors,
+    changed,
+    indices,
+    lengths,
+    offsets,
+)
+from opcli.ops.sequence_pool.cases import POOLTYPES
 
 
-def _batch(rng: Rng, lengths: list[int] | Array, height: int, width: int, weights: bool = False) -> Tensors:
-    ids = rng.integers(0, height, (sum(lengths), 1))
-    tensors = {"Ids": ids, "Ids@LOD0": offsets(lengths), "W": rng.normal(size=(height, width))}
-    return tensors | ({"Weights": rng.normal(size=ids.shape)} if weights else {})
+def _batch(rng: Rng, counts: list[int] | Array, height: int, width: int, weights: bool = False) -> Tensors:
+    ids = indices(rng, height, int(np.sum(counts)), 1)
+    tensors: Tensors = {"Ids": ids, "Ids@LOD0": offsets(counts), "W": rng.normal(size=(height, width))}
+    return tensors | ({"Weights": rng.normal(size=(len(ids), 1))} if weights else {})
 
 
 def cases(rng: Rng) -> Iterator[Case]:
@@ -36,13 +51,12 @@ def cases(rng: Rng) -> Iterator[Case]:
     yield Case("sum-no-rows", _batch(rng, [0, 0], 4, 3), total | {"is_sparse": True}, smooth=False)
 
 
-def random(rng: Rng) -> Case:
-    width = size(rng, 600)
-    pooltype = str(rng.choice(POOLTYPES))
-    lengths = random_lengths(rng, size(rng, 40_000 // width))
-    height = size(rng, 30_000 // width)
-    attrs = {"pooltype": pooltype, "is_sparse": rng.random() < 0.4} | ({"padding_idx": 0} if rng.random() < 0.4 else {})
-    return Case("random", _batch(rng, lengths, height, width, pooltype == "SUM" and rng.random() < 0.5), attrs)
+def _sized(rng: Rng, sizes: Sizes, form: str) -> Case:
+    height = max(sizes["R"], sizes["T"] // 64)  # an honest float32 sum drifts if it adds one value very often
+    return Case(form, _batch(rng, lengths(rng, sizes), height, sizes["D"], bool(form)), {"pooltype": "SUM"})
+
+
+SPACE = Space(_sized, dict.fromkeys("BTDR", ANY_SIZE), ("weights",))
 
 
 def refusals(rng: Rng) -> Iterator[Refusal]:

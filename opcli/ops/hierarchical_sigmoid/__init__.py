@@ -12,7 +12,7 @@ from opcli.ops.attributes import Attribute
 from opcli.ops.declare import PREFETCH, SPARSE, Changes, Operator, required
 from opcli.ops.job import Block, Job, counted, entry, refuse_first
 from opcli.ops.losses import CLASS_BIAS, CLASS_ROWS, FEATURES, LABEL, as_loss
-from opcli.ops.plan import Inferred, Size, Specs
+from opcli.ops.plan import Inferred, Plan, Size, Specs
 from opcli.ops.tensors import Bounds, Kind, Numerics, Role, Table, Tensor
 
 CLIP = 40.0
@@ -28,6 +28,7 @@ BY_CLASS = (
     Tensor("ClassPathCode", "C L", "each class's bits", Kind.INDEX, Role.WHOLE, optional=True),
 )
 NUM_CLASSES = Attribute("num_classes", int, None, "The number of classes of the default tree.")
+TRAINER = Attribute("trainer_id", int, None, "Paddle's. It changes nothing.")
 PRE_OUT = Tensor("PreOut", "N L", "softplus(z) at each step", numerics=Numerics(cancels=False))
 
 
@@ -61,11 +62,15 @@ def default_tree(specs: Specs) -> dict[str, Size]:
     return {"C": Size(classes, "num_classes"), "L": depth}
 
 
+def trusts_pre_out(job: Specs | Plan) -> bool:
+    """Paddle's gradient reads PreOut and no Bias, so without one, z cannot be computed afresh."""
+    return job.compat and PRE_OUT.name in job and "Bias" not in job
+
+
 def infer(specs: Specs) -> Inferred:
-    if tree(specs.inputs):
-        return Inferred(scratch=17 * specs["L"])
-    sizes = default_tree(specs)
-    return Inferred(sizes, scratch=17 * sizes["L"].value)
+    sizes = {} if tree(specs.inputs) else default_tree(specs)
+    depth = (sizes or specs.sizes)["L"].value
+    return Inferred(sizes, scratch=17 * depth, on_request=("Bias@GRAD",) if trusts_pre_out(specs) else ())
 
 
 def _nodes(job: Job, block: Block, labels: Array) -> Array:
@@ -90,6 +95,8 @@ def refuse_bad_steps(job: Job, block: Block, pair: tuple[Tensor, ...]) -> None:
 def explain(job: Job, block: Block, row: int) -> None:
     if pair := tree(block):
         refuse_bad_steps(job, block, pair)
+    if trusts_pre_out(job.plan):
+        refuse_first(job, block, "PreOut", (block["PreOut"] < 0) & counted(block), ", but a softplus is never below 0")
     nodes = block["PathTable"][row] if pair is BY_ROW else _nodes(job, block, block["Label"][row])[0]
     nodes = nodes[nodes >= 0]
     slots = np.searchsorted(job.table_rows["W"], nodes) if "W" in job.table_rows else nodes
@@ -124,13 +131,13 @@ Default tree: with c = Label + num_classes, step j has the node
                 CLASS_ROWS, shape="R D", help="a row for each node", table=Table(table_rows, sparse=True, sharded=True)
             ),
             CLASS,
-            replace(CLASS_BIAS, shape="R 1", help="a bias for each node", table=Table(table_rows)),
+            replace(CLASS_BIAS, shape="R 1", help="a bias for each node", numerics=Numerics(), table=Table(table_rows)),
             *BY_ROW,
             *BY_CLASS,
         ),
         outputs=(Tensor("Out", "N 1", "the loss", numerics=Numerics(cancels=False)), PRE_OUT),
         stored=(replace(PRE_OUT, optional=True, help="checked against the fresh softplus(z)"),),
-        attributes=(NUM_CLASSES, SPARSE, *PREFETCH),
+        attributes=(NUM_CLASSES, SPARSE, *PREFETCH, TRAINER),
         select=select,
         infer=infer,
         explain=explain,

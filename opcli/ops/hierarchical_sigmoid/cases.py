@@ -4,7 +4,21 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from opcli.ops.case import BEYOND_16_BITS, Case, Refusal, Rng, Tensors, changed, size, without
+from opcli.ops.case import (
+    ANY_SIZE,
+    BEYOND_16_BITS,
+    Attrs,
+    Case,
+    Refusal,
+    Rng,
+    Sizes,
+    Space,
+    Tensors,
+    changed,
+    indices,
+    size,
+    without,
+)
 
 
 def _batch(rng: Rng, rows: int, width: int, classes: int, scale: float = 1) -> Tensors:
@@ -12,13 +26,14 @@ def _batch(rng: Rng, rows: int, width: int, classes: int, scale: float = 1) -> T
         "X": rng.normal(size=(rows, width)) * scale,
         "W": rng.normal(size=(classes - 1, width)) / width**0.5,
         "Bias": rng.normal(size=(classes - 1, 1)),
-        "Label": rng.integers(0, classes, (rows, 1)),
+        "Label": indices(rng, classes, rows, 1),
     }
 
 
 def _paths(rng: Rng, prefix: str, count: int, depth: int, nodes: int) -> Tensors:
     """The first is empty, and the second has the full depth."""
-    live = np.arange(depth) < np.append([0, depth], rng.integers(1, depth + 1, count - 2))[:, None]
+    steps = np.append([0, depth], rng.integers(1, depth + 1, max(count - 2, 0)))[-count:]
+    live = np.arange(depth) < steps[:, None]
     table = rng.integers(0, nodes, (count, depth))
     code = rng.integers(0, 2, (count, depth))
     return {f"{prefix}PathTable": np.where(live, table, -1), f"{prefix}PathCode": np.where(live, code, -1)}
@@ -54,15 +69,19 @@ def cases(rng: Rng) -> Iterator[Case]:
     yield Case("no-rows-sparse", _batch(rng, 0, 3, 4), {"num_classes": 4, "is_sparse": True}, smooth=False)
 
 
-def random(rng: Rng) -> Case:
-    width = size(rng, 600)
-    sparse = {"is_sparse": rng.random() < 0.3}
-    rows = size(rng, 12_000 // width, 2)
-    classes = size(rng, 30_000 // width, 2)
-    if rng.random() < 0.3:
-        return Case("random", _custom(rng, rows, width, size(rng, 40), classes - 1), sparse)
-    tensors = without(_batch(rng, rows, width, classes, size(rng, 4)), *(["Bias"] if rng.random() < 0.5 else []))
-    return Case("random", tensors, {"num_classes": classes, **sparse})
+def _sized(rng: Rng, sizes: Sizes, form: str) -> Case:
+    tensors = _batch(rng, sizes["N"], sizes["D"], sizes["R"] + 1, rng.choice([1, 3]))
+    tensors = tensors if rng.random() < 0.7 else without(tensors, "Bias")
+    if not form:
+        return Case(form, tensors, {"num_classes": sizes["R"] + 1})
+    return Case(form, without(tensors, "Label") | _paths(rng, "", sizes["N"], size(rng, 40), sizes["R"]))
+
+
+SPACE = Space(_sized, dict.fromkeys("NDR", ANY_SIZE), ("custom-tree",))
+
+
+def paddle_runs(tensors: Tensors, attrs: Attrs, grad: bool) -> bool:
+    return len(tensors["X"]) > 0
 
 
 def refusals(rng: Rng) -> Iterator[Refusal]:

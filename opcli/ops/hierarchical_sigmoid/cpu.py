@@ -204,10 +204,11 @@ def gradient(start: int, stop: int, model: Model, tree: Tree, slopes: Slopes, pa
             for j in range(0, tile.lengths[i - top], LANES):
                 live = positions(slots) + j < tile.lengths[i - top]
                 z = where(live, load_whole(tile.z, i - top, j), 0)
-                if present(slopes.stored) and any_of(disagrees(z, cast(load(slopes.stored, i, j), tile.z)) & live):
+                stored = cast(load(slopes.stored, i, j), tile.z) if present(slopes.stored) else z
+                if present(slopes.stored) and any_of(disagrees(z, stored, slopes) & live):
                     return i
                 is_one = load_whole(bits, i - top, j) == 1
-                store_over(slopes.dz, i, j, slope(z, is_one, slopes.dy[i], model.compat), stop)
+                store_over(slopes.dz, i, j, slope(z, stored, is_one, slopes, i, model.compat), stop)
         for i in range(top, bottom if present(slopes.dx) else top):
             _combine(i, i - top, model.w, tile, slopes, stop)
     return -1
@@ -246,10 +247,10 @@ class Forward(InTiles):
 
 class Gradient(InTiles):
     def __call__(self, block: Block) -> None:
-        dz = self.launcher.empty((len(block.rows), self.plan["L"]), self.plan.dtype)
+        slopes = self.room_for_slopes(block)
         paths = self.room_for_paths(block)
-        self.run(gradient, block, Slopes(block.get("PreOut"), block["Out@GRAD"], dz, block.get("X@GRAD")), paths)
-        self.add(paths, dz, block["X"], leaf_order(paths.bits) if custom_tree(self.plan.inputs) else None)
+        self.run(gradient, block, slopes, paths)
+        self.add(paths, slopes.dz, block["X"], leaf_order(paths.bits) if custom_tree(self.plan.inputs) else None)
 
 
 def leaf_order(bits: Array) -> Array:

@@ -88,8 +88,9 @@ def gradient(i: int, tree: Tree, paths: Paths, model: Model, slopes: Slopes) -> 
     for j in range(rank(), dz.shape[1], team()):
         if paths.slots[i, j] >= 0:
             z = biased(model, paths.slots[i, j], dz[i, j])
-            bad |= present(slopes.stored) and any_of(disagrees(z, cast(slopes.stored[i, j], dz)))
-            dz[i, j] = lane(slope(z, cast(paths.bits[i, j], dz) == 1, slopes.dy[i, 0], model.compat), 0)
+            stored = cast(slopes.stored[i, j], dz) if present(slopes.stored) else z
+            bad |= present(slopes.stored) and any_of(disagrees(z, stored, slopes))
+            dz[i, j] = lane(slope(z, stored, cast(paths.bits[i, j], dz) == 1, slopes, i, model.compat), 0)
     team_barrier()  # so that each thread sees the slopes of all the steps
     for c in range(rank() * LANES, slopes.dx.shape[1], team() * LANES):
         sums = cast(0, dz)
@@ -113,9 +114,7 @@ class Gradient(AlongPaths):
     def __call__(self, block: Block) -> None:
         tree, model = self.unpack(block)
         paths = self.room_for_paths(block)
-        dx = block.get("X@GRAD")
-        slopes = Slopes(
-            block.get("PreOut"), block["Out@GRAD"], self.launcher.empty(paths.slots.shape, self.plan.dtype), dx
-        )
-        self.launcher.run_rows(gradient, len(block.rows), (model.x, model.w, dx), tree, paths, model, slopes, steps=2)
+        slopes = self.room_for_slopes(block)
+        rows = model.x, model.w, slopes.dx
+        self.launcher.run_rows(gradient, len(block.rows), rows, tree, paths, model, slopes, steps=2)
         self.add(paths, slopes.dz, model.x)

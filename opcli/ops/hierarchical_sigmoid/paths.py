@@ -5,10 +5,20 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opcli.kernels.launch import Launcher
-from opcli.kernels.primitives import Matrix, Vector, exp_nonpositive, log1p_unit, present, rank, team, where
+from opcli.kernels.primitives import (
+    Matrix,
+    Vector,
+    exp_nonpositive,
+    expm1_nonpositive,
+    log1p_unit,
+    present,
+    rank,
+    team,
+    where,
+)
 from opcli.kernels.tables import Picks, RowIndex, locate, row_index
 from opcli.kernels.targets import Targets, counts
-from opcli.ops.hierarchical_sigmoid import CLIP, DRIFT
+from opcli.ops.hierarchical_sigmoid import CLIP, DRIFT, trusts_pre_out
 from opcli.ops.job import Block, Pass
 
 LN2 = 0.6931471805599453
@@ -41,6 +51,8 @@ class Model(NamedTuple):
 class Slopes(NamedTuple):
     stored: Matrix
     """The PreOut to check, or None."""
+    is_trusted: bool
+    """The slopes come from `stored`, and not from z."""
     dy: Matrix
     dz: Matrix
     dx: Matrix
@@ -87,7 +99,7 @@ def softplus_and_loss(z: Vector, is_one: Vector) -> tuple[Vector, Vector]:
     return where(z > 0, size + tail, tail), where(where(is_one, -z, z) > 0, size + tail, tail)
 
 
-def slope(z: Vector, is_one: Vector, dy: Any, compat: bool) -> Vector:
+def _slope(z: Vector, is_one: Vector, dy: Any, compat: bool) -> Vector:
     """sigmoid(z) − bit is ±sigmoid(±z), which does not cancel."""
     cut = abs(z) > CLIP
     small = exp_nonpositive(-where(cut, CLIP, abs(z)))
@@ -95,7 +107,16 @@ def slope(z: Vector, is_one: Vector, dy: Any, compat: bool) -> Vector:
     return where(cut & (not compat), 0, where(is_one, -size, size))
 
 
-def disagrees(z: Vector, stored: Vector) -> Vector:
+def slope(z: Vector, stored: Vector, is_one: Vector, slopes: Slopes, i: int, compat: bool) -> Vector:
+    """From a softplus, sigmoid(z) is 1 − exp(−softplus(z))."""
+    if present(slopes.stored) and slopes.is_trusted:
+        return where(is_one, -exp_nonpositive(-abs(stored)), -expm1_nonpositive(-abs(stored))) * slopes.dy[i, 0]
+    return _slope(z, is_one, slopes.dy[i, 0], compat)
+
+
+def disagrees(z: Vector, stored: Vector, slopes: Slopes) -> Vector:
+    if slopes.is_trusted:
+        return stored < 0
     fresh = softplus_and_loss(z, z > 0)[0]
     return ~(abs(stored - fresh) <= (1 + fresh) * DRIFT) & (z == z)
 
@@ -121,6 +142,10 @@ class AlongPaths(Pass[Any]):
     def room_for_paths(self, block: Block) -> Paths:
         shape = len(block.rows), self.plan["L"]
         return Paths(self.launcher.empty(shape, np.int64), self.launcher.empty(shape, np.int8))
+
+    def room_for_slopes(self, block: Block) -> Slopes:
+        dz = self.launcher.empty((len(block.rows), self.plan["L"]), self.plan.dtype)
+        return Slopes(block.get("PreOut"), trusts_pre_out(self.plan), block["Out@GRAD"], dz, block.get("X@GRAD"))
 
     def add(self, paths: Paths, dz: Any, x: Any, keys: Any = None) -> None:
         if self.is_summing:

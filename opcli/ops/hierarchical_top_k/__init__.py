@@ -43,12 +43,19 @@ lower class on a tie. The search drops a branch that cannot beat the k-th best."
     inputs=(
         replace(FEATURES, grad=False, lod=slice(None)),
         replace(CLASS_ROWS, shape="R D", help="a row for each node", grad=False),
-        replace(CLASS_BIAS, shape="R 1", help="a bias for each node", grad=False),
+        replace(CLASS_BIAS, shape="R 1", help="a bias for each node", grad=False, numerics=Numerics()),
         *BY_CLASS,
     ),
     outputs=(
         Tensor("LogProbabilities", "N k", "of the classes", numerics=Numerics(cancels=False), lod=slice(None)),
-        Tensor("Classes", "N k", "the most probable classes", Kind.INDEX, lod=slice(None)),
+        Tensor(
+            "Classes",
+            "N k",
+            "the most probable classes",
+            Kind.INDEX,
+            lod=slice(None),
+            numerics=Numerics(is_ranked=True),
+        ),
     ),
     attributes=(Attribute("k", int, 1, "The classes to give for each row.", least=1), NUM_CLASSES),
     select=select,

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from opcli.ops.case import Case, Refusal, Rng, Tensors, changed, size, without
+from opcli.ops.case import ANY_SIZE, Case, Refusal, Rng, Sizes, Space, Tensors, changed, size, without
 
 
 def _model(rng: Rng, rows: int, width: int, classes: int, scale: float = 1) -> Tensors:
@@ -41,13 +41,16 @@ def cases(rng: Rng) -> Iterator[Case]:
     yield Case("no-rows", _model(rng, 0, 3, 4), {"num_classes": 4})
 
 
-def random(rng: Rng) -> Case:
-    classes = size(rng, 400, 2)
-    model = _model(rng, size(rng, 40), size(rng, 200), classes)
-    attrs = {"k": size(rng, min(classes, 8))}
-    if rng.random() < 0.5:
-        return Case("random", model | _tree(rng, classes, rng.random() < 0.5), attrs)
-    return Case("random", model, attrs | {"num_classes": classes})
+def _sized(rng: Rng, sizes: Sizes, form: str) -> Case:
+    classes = sizes["C"]
+    model = _model(rng, sizes["N"], sizes["D"], classes)
+    attrs = {"k": size(rng, min(classes, 40))}
+    if form:
+        return Case(form, model | _tree(rng, classes, rng.random() < 0.5), attrs)
+    return Case(form, model, attrs | {"num_classes": classes})
+
+
+SPACE = Space(_sized, {"N": ANY_SIZE, "D": ANY_SIZE, "C": ANY_SIZE[1:]}, ("custom-tree",))
 
 
 def refusals(rng: Rng) -> Iterator[Refusal]:

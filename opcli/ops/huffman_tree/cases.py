@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from opcli.ops.case import Case, Refusal, Rng, size
+from opcli.ops.case import ANY_SIZE, Case, Refusal, Rng, Sizes, Space, size
 
 
 def cases(rng: Rng) -> Iterator[Case]:
@@ -17,8 +17,11 @@ def cases(rng: Rng) -> Iterator[Case]:
     yield Case("many-classes", {"Counts": rng.integers(0, 2**33, 1100)})
 
 
-def random(rng: Rng) -> Case:
-    return Case("random", {"Counts": rng.integers(0, size(rng, 10**6), size(rng, 2000, 2))})
+def _sized(rng: Rng, sizes: Sizes, form: str) -> Case:
+    return Case(form, {"Counts": rng.integers(0, size(rng, 10**6, 2), sizes["C"])})
+
+
+SPACE = Space(_sized, {"C": ANY_SIZE[1:]})
 
 
 def refusals(rng: Rng) -> Iterator[Refusal]:

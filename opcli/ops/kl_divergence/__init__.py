@@ -2,14 +2,12 @@
 
 from opcli.errors import InputError
 from opcli.ops.declare import Mean, Operator
-from opcli.ops.losses import as_loss
+from opcli.ops.losses import SCORES, as_loss
 from opcli.ops.plan import Inferred, Specs
-from opcli.ops.tensors import Aliases, Kind, Tensor
+from opcli.ops.tensors import Aliases, Kind, Numerics, Tensor
 
-OUTPUTS = (
-    Tensor("Loss", "N 1", "the divergence, in nats"),
-    Tensor("SameTop", "N 1", "1 where both have the same first largest class", Kind.INDEX),
-)
+LOSS = Tensor("Loss", "N 1", "the divergence, in nats", numerics=Numerics(is_log=True))
+SAME_TOP = Tensor("SameTop", "N 1", "1 where both have the same first largest class", Kind.INDEX)
 MEANS = (Mean("same_top", "SameTop"),)
 
 
@@ -28,10 +26,10 @@ p, q           = softmax(TargetLogits[i]), softmax(Logits[i])
 Loss[i]        = Σ p·(log p − log q)
 Logits@GRAD[i] = Loss@GRAD[i]·(q − p)""",
         inputs=(
-            Tensor("Logits", "N K", "a score for every class", grad=True),
-            Tensor("TargetLogits", "N K", "the target's scores", aliases=Aliases(("teacher_logits",))),
+            Tensor("Logits", "N K", "a score for every class", grad=True, numerics=SCORES),
+            Tensor("TargetLogits", "N K", "the target's scores", aliases=Aliases(("teacher_logits",)), numerics=SCORES),
         ),
-        outputs=OUTPUTS,
+        outputs=(LOSS, SAME_TOP),
         means=MEANS,
         has_percentiles=True,
         infer=infer,

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from opcli.ops.case import BEYOND_16_BITS, Case, Refusal, Rng, Tensors, changed, size
+from opcli.ops.case import ANY_SIZE, BEYOND_16_BITS, Case, Refusal, Rng, Sizes, Space, Tensors, changed
 
 
 def _batch(rng: Rng, rows: int, classes: int, apart: float = 1, scale: float = 2) -> Tensors:
@@ -33,9 +33,11 @@ def cases(rng: Rng) -> Iterator[Case]:
     yield Case("no-rows", _batch(rng, 0, 4), smooth=False)
 
 
-def random(rng: Rng) -> Case:
-    rows = size(rng, 3000)
-    return Case("random", _batch(rng, rows, size(rng, 100_000 // rows, 2), 30 / size(rng, 1000), size(rng, 20)))
+def _sized(rng: Rng, sizes: Sizes, form: str) -> Case:
+    return Case(form, _batch(rng, sizes["N"], sizes["K"], rng.choice([0.05, 1, 5]), rng.choice([1, 2, 6])))
+
+
+SPACE = Space(_sized, dict.fromkeys("NK", ANY_SIZE))
 
 
 def refusals(rng: Rng) -> Iterator[Refusal]:

@@ -4,14 +4,14 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from opcli.ops.case import BEYOND_16_BITS, Case, Refusal, Rng, Tensors, changed, size
+from opcli.ops.case import ANY_SIZE, BEYOND_16_BITS, Case, Refusal, Rng, Sizes, Space, Tensors, changed, indices
 
 
 def _batch(rng: Rng, rows: int, width: int, classes: int, bias: bool = True, scale: float = 2) -> Tensors:
     tensors = {
         "X": rng.normal(size=(rows, width)) * scale,
         "W": rng.normal(size=(classes, width)) / width**0.5,
-        "Label": rng.integers(0, classes, (rows, 1)),
+        "Label": indices(rng, classes, rows, 1),
     }
     return tensors | ({"Bias": rng.normal(size=(classes, 1))} if bias else {})
 
@@ -36,10 +36,11 @@ def cases(rng: Rng) -> Iterator[Case]:
     yield Case("scaled-capped-and-smoothed", _batch(rng, 3, 2, 4200), together, extension=True)
 
 
-def random(rng: Rng) -> Case:
-    width = size(rng, 300)
-    rows = size(rng, min(20_000 // width, 500))
-    return Case("random", _batch(rng, rows, width, size(rng, 30_000 // max(width, rows // 4)), rng.random() < 0.5))
+def _sized(rng: Rng, sizes: Sizes, form: str) -> Case:
+    return Case(form, _batch(rng, sizes["N"], sizes["D"], sizes["K"], not form))
+
+
+SPACE = Space(_sized, dict.fromkeys("NDK", ANY_SIZE), ("no-bias",))
 
 
 def refusals(rng: Rng) -> Iterator[Refusal]:

@@ -25,9 +25,9 @@ def through_head(t: Tensors, attrs: Attrs, dz: Array) -> Tensors:
 
 
 def forward(t: Tensors, attrs: Attrs, compat: bool) -> Tensors:
-    return softmax.forward(t | {"Logits": own_logits(t, attrs)}, attrs, compat)
+    return softmax.forward(t | {"Logits": own_logits(t, attrs)}, attrs, False)
 
 
 def gradient(t: Tensors, attrs: Attrs, compat: bool) -> Tensors:
-    dz = softmax.gradient(t | {"Logits": own_logits(t, attrs)}, attrs, compat)["Logits@GRAD"]
+    dz = softmax.gradient(t | {"Logits": own_logits(t, attrs)}, attrs, False)["Logits@GRAD"]
     return through_head(t, attrs, dz)

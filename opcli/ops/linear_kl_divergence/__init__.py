@@ -7,7 +7,7 @@ from opcli.ops.declare import HeadNames, Operator
 from opcli.ops.linear_cross_entropy import MOST_ROWS
 from opcli.ops.losses import CLASS_BIAS, CLASS_ROWS, FEATURES, LOGIT_SCALE, SOFTCAP, as_loss
 from opcli.ops.plan import Inferred, Specs
-from opcli.ops.tensors import Role, Tensor
+from opcli.ops.tensors import Numerics, Role, Tensor
 
 TARGET = HeadNames("target_model", "TargetX", "TargetW", "TargetBias", "target_logit_scale", "target_softcap")
 
@@ -32,7 +32,7 @@ Each side has its own scale and cap, as in linear-cross-entropy. Both tables str
             Tensor(TARGET.weight, "K E", "the target's row for each class", role=Role.TILED),
             replace(CLASS_BIAS, name=TARGET.bias, help="the target's bias", grad=False, bias_of=TARGET.weight),
         ),
-        outputs=kl_divergence.OUTPUTS,
+        outputs=(kl_divergence.LOSS, replace(kl_divergence.SAME_TOP, numerics=Numerics(is_ranked=True))),
         attributes=(
             LOGIT_SCALE,
             SOFTCAP,

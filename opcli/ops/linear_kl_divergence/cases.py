@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from opcli.ops.case import BEYOND_16_BITS, Case, Refusal, Rng, Tensors, changed, size, without
+from opcli.ops.case import ANY_SIZE, BEYOND_16_BITS, Case, Refusal, Rng, Sizes, Space, Tensors, changed, without
 
 
 def _batch(rng: Rng, rows: int, widths: tuple[int, int], classes: int, scale: float = 2) -> Tensors:
@@ -32,10 +32,12 @@ def cases(rng: Rng) -> Iterator[Case]:
     yield Case("no-rows", _batch(rng, 0, (3, 2), 4), smooth=False)
 
 
-def random(rng: Rng) -> Case:
-    widths = size(rng, 300), size(rng, 300)
-    rows = size(rng, min(20_000 // max(widths), 500))
-    return Case("random", _batch(rng, rows, widths, size(rng, 30_000 // max(*widths, rows // 4), 2)))
+def _sized(rng: Rng, sizes: Sizes, form: str) -> Case:
+    tensors = _batch(rng, sizes["N"], (sizes["D"], sizes["E"]), sizes["K"])
+    return Case(form, without(tensors, "Bias", "TargetBias") if form else tensors)
+
+
+SPACE = Space(_sized, dict.fromkeys("NDKE", ANY_SIZE), ("no-bias",))
 
 
 def refusals(rng: Rng) -> Iterator[Refusal]:

@@ -5,14 +5,14 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from opcli.errors import InputError, ignoring
+from opcli.errors import InputError, Option, ignoring
 from opcli.host import Array
 from opcli.ops.attributes import Attribute
 from opcli.ops.declare import Changes, Operator, optional, required
 from opcli.ops.foreign import SOFTMAX_SETTINGS
 from opcli.ops.job import Block, Job, refuse_first
 from opcli.ops.plan import Inferred, Size, Spec, Specs, Survey, agreed
-from opcli.ops.sampling import LABELS, SAMPLING, sampled_columns
+from opcli.ops.sampling import LABELS, NUM_SAMPLES, SAMPLING, sampled_columns
 from opcli.ops.tensors import Bounds, Kind, Numerics, Role, Tensor
 
 LOGITS = Tensor("Logits", "N K", "a score for every class", grad=True)
@@ -62,6 +62,8 @@ def infer(specs: Specs) -> Inferred:
         problem = "the gradient would use the stored Samples, and the forward results their own. Give "
         raise InputError(problem, ignoring("Samples"), ", or name no forward result")
     samples = specs.attrs["num_samples"]
+    if samples == 0 and not specs.compat:  # every Q would be 0
+        raise InputError("num_samples is 0, but it must be at least 1, unless you give ", Option("compat", "paddle"))
     unread = {"LogitsDim", "LabelsDim"}
     if "NT+S" not in specs.sizes:
         columns = sampled_columns(specs)
@@ -70,7 +72,7 @@ def infer(specs: Specs) -> Inferred:
         if "NT" in specs.sizes:
             if columns.value < specs["NT"]:
                 raise InputError(f"{columns.origin} must begin with the {specs['NT']} of Labels")
-            samples = samples or columns.value - specs["NT"] or None
+            samples = samples or columns.value - specs["NT"] or samples
             columns = Size(specs["NT"] + (samples or 0), "the labels and num_samples")
     if "Samples" in specs or "CustomizedSamples" in specs:
         unread.add("seed")
@@ -116,6 +118,7 @@ hit marks a negative that is one of the row's labels.""",
     ),
     stored=tuple(replace(tensor, optional=True) for tensor in (SAMPLES, LOGITS_DIM, LABELS_DIM)),
     attributes=(
+        replace(NUM_SAMPLES, least=0),
         *SAMPLING,
         Attribute("use_customized_samples", bool, None, "Use CustomizedSamples. By default, if they are there."),
     ),

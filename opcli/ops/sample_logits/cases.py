@@ -4,7 +4,21 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from opcli.ops.case import BEYOND_16_BITS, Case, Refusal, Rng, Tensors, changed, size, without
+from opcli.ops.case import (
+    ANY_SIZE,
+    BEYOND_16_BITS,
+    Attrs,
+    Case,
+    Refusal,
+    Rng,
+    Sizes,
+    Space,
+    Tensors,
+    changed,
+    indices,
+    size,
+    without,
+)
 
 
 def _batch(rng: Rng, rows: int, classes: int, true: int) -> Tensors:
@@ -42,15 +56,31 @@ def cases(rng: Rng) -> Iterator[Case]:
     yield Case("derived-seed", _batch(rng, 5, 40, 1), {"num_samples": 8}, extension=True)
 
 
-def random(rng: Rng) -> Case:
-    rows = size(rng, 1000)
-    classes = size(rng, 50_000 // rows, 9)
-    uniq = rng.random() < 0.7
-    hits = rng.random() < 0.7
-    attrs = {"num_samples": size(rng, min(classes, 1000)), "seed": size(rng, 2**31 - 1)}
+def _sized(rng: Rng, sizes: Sizes, form: str) -> Case:
+    rows = sizes["N"]
+    tensors = _batch(rng, rows, sizes["K"], 2 if form else 1)
+    tensors["Labels"][-1, -1] = sizes["K"] - 1
+    if form != "customized":
+        return Case(form, tensors, sampling(rng, sizes))
+    samples = np.hstack([tensors["Labels"], indices(rng, sizes["K"], rows, sizes["S"])])
     return Case(
-        "random", _batch(rng, rows, classes, size(rng, 2)), attrs | {"uniq": uniq, "remove_accidental_hits": hits}
+        form, tensors | {"CustomizedSamples": samples, "CustomizedProbabilities": 1 - rng.random(samples.shape)}
     )
+
+
+def sampling(rng: Rng, sizes: Sizes) -> Attrs:
+    return {"num_samples": sizes["S"], "seed": size(rng, 2**31 - 1), "uniq": sizes["S"] <= sizes["K"]}
+
+
+SPACE = Space(_sized, {"N": ANY_SIZE, "S": range(1, 4100), "K": ANY_SIZE}, ("two-labels", "customized"))
+
+
+def paddle_runs(tensors: Tensors, attrs: Attrs, grad: bool) -> bool:
+    """Its sampler always draws without replacement, takes a seed of 0 for none, and rounds Q to float32."""
+    if "CustomizedSamples" in tensors:  # a hit whose Q is 0 cancels to 0
+        return grad or not attrs["remove_accidental_hits"] or bool(tensors["CustomizedProbabilities"].all())
+    is_drawn_alike = attrs["uniq"] and attrs["seed"] != 0 and (grad or tensors["Logits"].dtype == np.float32)
+    return len(tensors["Logits"]) > 0 and is_drawn_alike
 
 
 def refusals(rng: Rng) -> Iterator[Refusal]:

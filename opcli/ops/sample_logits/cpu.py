@@ -128,11 +128,12 @@ def scatter(start: int, stop: int, classes: Classes, dy: Matrix, dx: Matrix, sum
 
 class Forward(portable.Forward):
     def prepare(self) -> None:
-        if "CustomizedSamples" in self.plan.inputs:
+        self.has_list = "CustomizedSamples" not in self.plan.inputs and self.plan.attrs["num_samples"] > 0
+        if not self.has_list:
             super().prepare()
 
     def __call__(self, block: Block) -> None:
-        if "CustomizedSamples" in block:
+        if not self.has_list:
             return super().__call__(block)
         logits = block["Logits"]
         labels = block["Labels"]

@@ -46,7 +46,7 @@ def sample(labels: Array, classes: int, attrs: Attrs) -> tuple[Array, Array]:
     wanted = attrs["num_samples"]
     log_range = float(np.float32(np.log(classes + 1)))
     found, tries = _draw(classes, log_range, wanted, attrs["seed"], attrs["uniq"])
-    samples = np.hstack([labels, np.tile(found, (len(labels), 1))])
+    samples = np.hstack([labels, np.tile(np.array(found, np.int64), (len(labels), 1))])
     p = np.log1p(1 / (samples + 1)) / log_range
     return samples, wanted * p if tries == wanted else -np.expm1(tries * np.log1p(-p))
 

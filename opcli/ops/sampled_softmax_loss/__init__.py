@@ -10,8 +10,8 @@ from opcli.ops.declare import SPARSE, HeadNames, Operator
 from opcli.ops.job import Block, Job
 from opcli.ops.losses import CLASS_BIAS, CLASS_ROWS, FEATURES, as_loss
 from opcli.ops.plan import Inferred, Specs
-from opcli.ops.sampling import LABELS, SAMPLING, drawn, sampled_columns
-from opcli.ops.tensors import Table, Tensor
+from opcli.ops.sampling import LABELS, NUM_SAMPLES, SAMPLING, drawn, sampled_columns
+from opcli.ops.tensors import Numerics, Table, Tensor
 
 
 def infer(specs: Specs) -> Inferred:
@@ -38,8 +38,8 @@ Only the rows of W for the labels and the negatives are used.""",
             replace(CLASS_BIAS, table=Table(table_rows)),
             LABELS,
         ),
-        outputs=(Tensor("Loss", "N 1", "the loss"),),
-        attributes=(*SAMPLING, SPARSE),
+        outputs=(Tensor("Loss", "N 1", "the loss", numerics=Numerics(is_log=True)),),
+        attributes=(NUM_SAMPLES, *SAMPLING, SPARSE),
         heads=(HeadNames(),),
         infer=infer,
     )

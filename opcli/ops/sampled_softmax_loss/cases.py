@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from opcli.ops.case import BEYOND_16_BITS, Case, Refusal, Rng, Tensors, changed, size
+from opcli.ops.case import ANY_SIZE, BEYOND_16_BITS, Case, Refusal, Rng, Sizes, Space, Tensors, changed
+from opcli.ops.sample_logits.cases import sampling
 
 
 def _batch(rng: Rng, rows: int, width: int, classes: int, true: int = 1, bias: bool = True) -> Tensors:
@@ -32,12 +33,12 @@ def cases(rng: Rng) -> Iterator[Case]:
     yield Case("derived-seed-some-labels-ignored", some, {"num_samples": 6}, extension=True)
 
 
-def random(rng: Rng) -> Case:
-    width = size(rng, 300)
-    rows = size(rng, min(20_000 // width, 500))
-    classes = size(rng, 30_000 // width, 9)
-    attrs = {"num_samples": size(rng, min(classes, 300)), "seed": size(rng, 2**31 - 1), "is_sparse": rng.random() < 0.3}
-    return Case("random", _batch(rng, rows, width, classes, size(rng, 2), rng.random() < 0.5), attrs)
+def _sized(rng: Rng, sizes: Sizes, form: str) -> Case:
+    tensors = _batch(rng, sizes["N"], sizes["D"], sizes["K"], 2 if form == "two-labels" else 1, form != "no-bias")
+    return Case(form, changed(tensors, "Labels", (-1, -1), sizes["K"] - 1), sampling(rng, sizes))
+
+
+SPACE = Space(_sized, {"N": ANY_SIZE, "D": ANY_SIZE, "S": range(1, 4100), "K": ANY_SIZE[7:]}, ("two-labels", "no-bias"))
 
 
 def refusals(rng: Rng) -> Iterator[Refusal]:

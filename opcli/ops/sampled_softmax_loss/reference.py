@@ -27,7 +27,7 @@ def _sampled(t: Tensors, attrs: Attrs) -> tuple[Array, Array, Tensors]:
 
 
 def forward(t: Tensors, attrs: Attrs, compat: bool) -> Tensors:
-    return softmax.forward(_sampled(t, attrs)[2], COLUMNS, compat)
+    return softmax.forward(_sampled(t, attrs)[2], COLUMNS, False)
 
 
 def gradient(t: Tensors, attrs: Attrs, compat: bool) -> Tensors:
@@ -35,7 +35,7 @@ def gradient(t: Tensors, attrs: Attrs, compat: bool) -> Tensors:
     dz = np.zeros((len(place), len(used)))
     dw = np.zeros(t["W"].shape)
     dbias = np.zeros((len(t["W"]), 1))
-    back = softmax.gradient(inner | {"Loss@GRAD": t["Loss@GRAD"]}, COLUMNS, compat)["Logits@GRAD"]
+    back = softmax.gradient(inner | {"Loss@GRAD": t["Loss@GRAD"]}, COLUMNS, False)["Logits@GRAD"]
     np.add.at(dz, (np.arange(len(dz))[:, None], place), back)
     dw[used] = dz.T @ t["X"]
     dbias[used, 0] = dz.sum(0)

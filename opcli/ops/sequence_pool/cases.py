@@ -5,13 +5,26 @@ from collections.abc import Iterator
 import numpy as np
 
 from opcli.host import Array
-from opcli.ops.case import BEYOND_16_BITS, Case, Refusal, Rng, Tensors, changed, offsets, size
+from opcli.ops.case import (
+    ANY_SIZE,
+    BEYOND_16_BITS,
+    Attrs,
+    Case,
+    Refusal,
+    Rng,
+    Sizes,
+    Space,
+    Tensors,
+    changed,
+    lengths,
+    offsets,
+)
 
 POOLTYPES = "SUM", "AVERAGE", "SQRT", "MAX", "FIRST", "LAST"
 
 
-def _batch(rng: Rng, lengths: list[int] | Array, *row: int) -> Tensors:
-    return {"X": rng.normal(size=(sum(lengths), *row)), "X@LOD0": offsets(lengths)}
+def _batch(rng: Rng, counts: list[int] | Array, *row: int) -> Tensors:
+    return {"X": rng.normal(size=(np.sum(counts, dtype=int), *row)), "X@LOD0": offsets(counts)}
 
 
 def cases(rng: Rng) -> Iterator[Case]:
@@ -24,11 +37,7 @@ def cases(rng: Rng) -> Iterator[Case]:
         yield Case(f"{name}-two-levels", nested, attrs)
         yield Case(f"{name}-three-axes", _batch(rng, [2, 0, 5], 2, 3), attrs, extension=True)
         yield Case(f"{name}-one-axis", _batch(rng, [1, 90, 2, 67]), attrs, extension=True)
-        yield Case(f"{name}-narrow", _batch(rng, [2, 40, 21, 1], 3), attrs)
-        yield Case(f"{name}-wide", _batch(rng, [1, 4, 2], 67), attrs)
-        yield Case(f"{name}-very-wide", _batch(rng, [3, 1, 2], 1100), attrs)
         yield Case(f"{name}-long", _batch(rng, [33, 257, 0, 1025, 1, 4100], 2), attrs)
-        yield Case(f"{name}-many-sequences", _batch(rng, rng.integers(0, 4, 1100), 2), attrs)
         yield Case(f"{name}-no-rows", _batch(rng, [0, 0], 3), {**attrs, "pad_value": -1.0}, smooth=False)
     for pooltype, last in (("AVERAGE", 7), ("MAX", 4), ("FIRST", 4)):
         normalized = {"pooltype": pooltype, "normalize": True}
@@ -52,14 +61,17 @@ def cases(rng: Rng) -> Iterator[Case]:
     yield Case("sum-nan-and-infinity", odd, {"pooltype": "SUM"})
 
 
-def random_lengths(rng: Rng, rows: int) -> Array:
-    return np.diff(np.sort(np.append([0, rows], rng.integers(0, rows + 1, size(rng, rows) - 1))))
+def _sized(rng: Rng, sizes: Sizes, form: str) -> Case:
+    return Case(form, _batch(rng, lengths(rng, sizes), sizes["D"]))
 
 
-def random(rng: Rng) -> Case:
-    width = size(rng, 1100)
-    attrs = {"pooltype": str(rng.choice(POOLTYPES)), "pad_value": float(rng.integers(-1, 2))}
-    return Case("random", _batch(rng, random_lengths(rng, size(rng, 60_000 // width)), width), attrs)
+SPACE = Space(_sized, dict.fromkeys("BTD", ANY_SIZE))
+
+
+def paddle_runs(tensors: Tensors, attrs: Attrs, grad: bool) -> bool:
+    """It pools float32 alone, and refuses more sequences than rows."""
+    sequences = len(tensors.get("X@LOD1", tensors["X@LOD0"])) - 1
+    return len(tensors["X"]) >= max(sequences, 1) and tensors["X"].dtype == np.float32
 
 
 def refusals(rng: Rng) -> Iterator[Refusal]:

@@ -1,6 +1,6 @@
-"""sequence-pool in plain float64 NumPy, one sequence at a time."""
+"""sequence-pool in plain float64 NumPy."""
 
-from itertools import pairwise
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -8,13 +8,21 @@ from opcli.host import Array
 from opcli.ops.case import Attrs, Tensors
 
 
+def _by_length(offsets: Array) -> Iterator[tuple[Array, Array]]:
+    """For each length but 0, the S sequences that have it, and the numbers [S, length] of their rows."""
+    lengths = np.diff(offsets)
+    for length in np.unique(lengths[lengths > 0]):
+        sequences = np.flatnonzero(lengths == length)
+        yield sequences, offsets[sequences, None] + np.arange(length)
+
+
 def _chosen(rows: Array, pooltype: str, compat: bool) -> Array:
-    """For each column, the row of the sequence that MAX, FIRST or LAST takes."""
+    """For each sequence and column, the step that MAX, FIRST or LAST takes."""
     if pooltype != "MAX":
-        return np.full(rows.shape[1:], 0 if pooltype == "FIRST" else len(rows) - 1)
+        return np.full(rows[:, :1].shape, 0 if pooltype == "FIRST" else rows.shape[1] - 1)
     if compat:
-        rows = np.concatenate([rows[:1], np.where(np.isnan(rows[1:]), -np.inf, rows[1:])])
-    return np.asarray(rows.argmax(0))
+        rows = np.concatenate([rows[:, :1], np.where(np.isnan(rows[:, 1:]), -np.inf, rows[:, 1:])], 1)
+    return rows.argmax(1, keepdims=True)
 
 
 def _weight(length: int, pooltype: str) -> float:
@@ -23,19 +31,17 @@ def _weight(length: int, pooltype: str) -> float:
 
 def _pooled(t: Tensors, attrs: Attrs, compat: bool) -> Tensors:
     x = t["X"]
-    offsets = t["X@LOD0"]
     pooltype = attrs["pooltype"]
-    out = np.full((len(offsets) - 1, *x.shape[1:]), attrs["pad_value"], np.float64)
+    out = np.full((len(t["X@LOD0"]) - 1, *x.shape[1:]), attrs["pad_value"], np.float64)
     index = np.full(out.shape, -1, np.int32)
-    for s, (begin, end) in enumerate(pairwise(offsets)):
-        if begin == end:
-            continue
+    for sequences, numbers in _by_length(t["X@LOD0"]):
+        rows = x[numbers]
         if pooltype in ("MAX", "FIRST", "LAST"):
-            chosen = _chosen(x[begin:end], pooltype, compat)
-            out[s] = np.take_along_axis(x[begin:end], chosen[None], 0)[0]
-            index[s] = begin + chosen
+            chosen = _chosen(rows, pooltype, compat)
+            out[sequences] = np.take_along_axis(rows, chosen, 1)[:, 0]
+            index[sequences] = (chosen[:, 0].T + numbers[:, 0]).T
         else:
-            out[s] = x[begin:end].sum(0) * _weight(end - begin, pooltype)
+            out[sequences] = rows.sum(1) * _weight(rows.shape[1], pooltype)
     return {"Out": out} | ({"MaxIndex": index} if pooltype == "MAX" and not attrs.get("is_test") else {})
 
 
@@ -62,11 +68,12 @@ def gradient(t: Tensors, attrs: Attrs, compat: bool) -> Tensors:
     dy = _before_norm(_pooled(t, attrs, compat)["Out"], t["Out@GRAD"]) if attrs["normalize"] else t["Out@GRAD"]
     pooltype = attrs["pooltype"]
     dx = np.zeros_like(x)
-    for s, (begin, end) in enumerate(pairwise(t["X@LOD0"])):
-        if begin == end:
-            continue
+    for sequences, numbers in _by_length(t["X@LOD0"]):
+        slopes = dy[sequences, None]
         if pooltype in ("MAX", "FIRST", "LAST"):
-            np.put_along_axis(dx[begin:end], _chosen(x[begin:end], pooltype, compat)[None], dy[s], 0)
+            routed = np.zeros(numbers.shape + x.shape[1:])
+            np.put_along_axis(routed, _chosen(x[numbers], pooltype, compat), slopes, 1)
+            dx[numbers] = routed
         else:
-            dx[begin:end] = dy[s] * _weight(end - begin, pooltype)
+            dx[numbers] = slopes * _weight(numbers.shape[1], pooltype)
     return {"X@GRAD": dx}

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from opcli.ops.case import Attrs, Case, Refusal, Rng, changed, offsets, size
+from opcli.ops.case import ANY_SIZE, Attrs, Case, Refusal, Rng, Sizes, Space, Tensors, changed, indices, offsets, size
 
 
 def _shards(index_num: int, nshards: int, shard_id: int) -> Attrs:
@@ -24,14 +24,21 @@ def cases(rng: Rng) -> Iterator[Case]:
     yield Case("no-rows", {"X": np.zeros((0, 1), np.int64)}, _shards(4, 2, 0))
 
 
-def random(rng: Rng) -> Case:
-    count = size(rng, 2**40)
-    nshards = size(rng, 9)
-    return Case(
-        "random",
-        {"X": rng.integers(0, count, (size(rng, 9000), 1))},
-        _shards(count, nshards, int(rng.integers(nshards))),
-    )
+def _sized(rng: Rng, sizes: Sizes, form: str) -> Case:
+    count = size(rng, 2**31 - 1, sizes["nshards"] + 2) // sizes["nshards"] * sizes["nshards"] + int(rng.integers(-1, 1))
+    attrs = _shards(count, sizes["nshards"], int(rng.integers(sizes["nshards"])))
+    each = -(-count // sizes["nshards"])
+    near_the_shard = each * attrs["shard_id"] + indices(rng, each + 2, sizes["N"], 1) - 1
+    x = np.where(np.arange(sizes["N"])[::-1, None] % 3 == 2, indices(rng, count, sizes["N"], 1), near_the_shard)
+    return Case(form, {"X": x.clip(0, count - 1).astype(form or np.int64)}, attrs)
+
+
+SPACE = Space(_sized, {"N": ANY_SIZE, "nshards": range(1, 1100)}, ("int32",))
+
+
+def paddle_runs(tensors: Tensors, attrs: Attrs, grad: bool) -> bool:
+    """It works out a shard's size in int32."""
+    return len(tensors["X"]) > 0 and attrs["index_num"] + attrs["nshards"] <= 2**31
 
 
 def refusals(rng: Rng) -> Iterator[Refusal]:

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from opcli.ops.case import BEYOND_16_BITS, Case, Refusal, Rng, Tensors, changed, size
+from opcli.ops.case import ANY_SIZE, BEYOND_16_BITS, Attrs, Case, Refusal, Rng, Sizes, Space, Tensors, changed, indices
 
 
 def _batch(rng: Rng, rows: int, classes: int, true: int = 1, scale: float = 2) -> Tensors:
-    return {"Logits": rng.normal(size=(rows, classes)) * scale, "Label": rng.integers(0, classes, (rows, true))}
+    return {"Logits": rng.normal(size=(rows, classes)) * scale, "Label": indices(rng, classes, rows, true)}
 
 
 def cases(rng: Rng) -> Iterator[Case]:
@@ -49,9 +49,20 @@ def cases(rng: Rng) -> Iterator[Case]:
     yield Case("smoothed-soft", soft, smoothed | {"soft_label": True}, extension=True)
 
 
-def random(rng: Rng) -> Case:
-    rows = size(rng, 3000)
-    return Case("random", _batch(rng, rows, size(rng, 100_000 // rows, 4), size(rng, 2), size(rng, 50)))
+def _sized(rng: Rng, sizes: Sizes, form: str) -> Case:
+    tensors = _batch(rng, sizes["N"], sizes["K"], 2 if form == "two-labels" else 1, rng.choice([1, 2, 6]))
+    if form != "soft":
+        return Case(form, tensors)
+    weights = rng.dirichlet(np.ones(sizes["K"]), sizes["N"])
+    return Case(form, tensors | {"Label": weights}, {"soft_label": True}, extension=True)
+
+
+SPACE = Space(_sized, dict.fromkeys("NK", ANY_SIZE), ("two-labels", "soft"))
+
+
+def paddle_runs(tensors: Tensors, attrs: Attrs, grad: bool) -> bool:
+    """It takes one label a row, and in a long row it takes NaN for a masked logit."""
+    return len(tensors["Label"]) > 0 and tensors["Label"].shape[1] == 1 and not np.isnan(tensors["Logits"]).any()
 
 
 def refusals(rng: Rng) -> Iterator[Refusal]:

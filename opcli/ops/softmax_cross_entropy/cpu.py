@@ -1,5 +1,6 @@
 """softmax-cross-entropy on the CPU."""
 
+from opcli.host import Array
 from opcli.kernels import LANES
 from opcli.kernels.launch import Threads
 from opcli.kernels.ranking import Metrics
@@ -10,7 +11,9 @@ from opcli.ops.metrics import has_metrics
 from opcli.ops.plan import Plan
 from opcli.ops.softmax_cross_entropy import cpu_metrics, portable
 from opcli.ops.softmax_cross_entropy.cpu_one_label import NARROW, TILE, Tile, gradient_from_label, loss_from_label
+from opcli.ops.softmax_cross_entropy.portable import Softmax
 
+__all__ = ["Forward", "Gradient", "Softmax"]
 MOST_KEPT = 1 << 18  # classes, whose exponentials stay in a core's cache
 
 
@@ -26,7 +29,7 @@ def _has_one_label(plan: Plan) -> bool:
 
 def _forward_tile(plan: Plan) -> Tile | None:
     """None if the job has to go the general way."""
-    is_plain = _has_one_label(plan) and not plan.attrs["label_smoothing"] and not has_metrics(plan)
+    is_plain = _has_one_label(plan) and not plan.attrs["label_smoothing"] and not (has_metrics(plan) or plan.compat)
     return _tile(plan, 0) if is_plain and plan["K"] < 2**31 else None
 
 
@@ -52,8 +55,7 @@ class Forward(portable.Forward):
 
 
 class Gradient(portable.Gradient):
-    def with_hard_labels(self, block: Block, slopes: Slopes) -> None:
+    def with_hard_labels(self, x: Array, block: Block, slopes: Slopes) -> None:
         if (tile := self.plan.kept[_gradient_tile]) is None:
-            return super().with_hard_labels(block, slopes)
-        x = block["Logits"]
+            return super().with_hard_labels(x, block, slopes)
         self.launcher.run(gradient_from_label, len(x), 256 + 12 * x.shape[1], x, block.targets, slopes, tile)

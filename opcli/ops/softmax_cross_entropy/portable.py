@@ -1,7 +1,7 @@
 """softmax-cross-entropy on both devices."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -23,10 +23,21 @@ from opcli.kernels.primitives import (
 )
 from opcli.kernels.ranking import NO_TALLY, Metrics, tallied, write_metrics
 from opcli.kernels.scalars import team_sum
-from opcli.kernels.softmax import Slopes, clear, mean_of, run_softmax, softmax_gradient, softmax_loss, summary
+from opcli.kernels.softmax import (
+    Slopes,
+    clear,
+    mean_of,
+    peak_between,
+    run_softmax,
+    scaled_softmax,
+    softmax_gradient,
+    softmax_loss,
+    summary,
+)
 from opcli.kernels.targets import BAD, Targets, counted_labels, counts
 from opcli.ops.job import Block, Pass
 from opcli.ops.metrics import BY_ROW, has_metrics
+from opcli.ops.softmax_cross_entropy import PADDLES_DEPTH
 
 
 class Soft(NamedTuple):
@@ -107,33 +118,62 @@ def loss_and_metrics(i: int, x: Matrix, targets: Targets, loss: Matrix, metrics:
     return count == BAD
 
 
-class Forward(Pass[Launcher]):
+def floor_row(i: int, x: Matrix, out: Matrix) -> None:
+    """Each logit less its row's largest, and no lower than Paddle lets it be."""
+    top = peak_between(x, i, 0, x.shape[1])
+    for c in range(rank() * LANES, x.shape[1], team() * LANES):
+        below = load(x, i, c) - top
+        store(out, i, c, where(below < -PADDLES_DEPTH, -PADDLES_DEPTH, below))
+
+
+def softmax_row(i: int, x: Matrix, out: Matrix) -> None:
+    top, rest = summary(x, i)
+    scaled_softmax(x, i, top, 1 / (1 + rest), 0.0, out)
+
+
+class OnLogits(Pass[Launcher]):
+    def logits(self, block: Block) -> Any:
+        """The block's logits, or under compat those that Paddle computes with."""
+        x = block["Logits"]
+        if not self.plan.compat:
+            return x
+        floored = self.launcher.empty(x.shape, self.plan.dtype)
+        run_softmax(self.launcher, floor_row, (x, floored), x, floored)
+        return floored
+
+
+class Softmax(OnLogits):
+    def __call__(self, block: Block) -> None:
+        x = self.logits(block)
+        run_softmax(self.launcher, softmax_row, (x, block["Softmax"]), x, block["Softmax"], peeled=True)
+
+
+class Forward(OnLogits):
     def with_metrics(self, block: Block, metrics: Metrics) -> None:
         x = block["Logits"]
         run_softmax(self.launcher, loss_and_metrics, (x,), x, block.targets, block["Loss"], metrics)
 
     def __call__(self, block: Block) -> None:
-        x = block["Logits"]
+        x = self.logits(block)
         loss = block["Loss"]
         smoothing = self.plan.attrs["label_smoothing"]
         if self.plan.kept[has_metrics]:
-            self.with_metrics(block, Metrics(*map(block.get, BY_ROW)))  # a smoothed loss then replaces its plain one
+            self.with_metrics(block, Metrics(*map(block.get, BY_ROW)))  # any other loss then replaces its plain one
         if self.plan.attrs["soft_label"]:
             soft = Soft(block["Label"], smoothing)
             run_softmax(self.launcher, soft_loss, (x, soft.weights), x, soft, block.targets, loss)
         elif smoothing:
             run_softmax(self.launcher, smoothed_loss, (x,), x, block.targets, smoothing, loss)
-        elif not self.plan.kept[has_metrics]:
+        elif self.plan.compat or not self.plan.kept[has_metrics]:
             run_softmax(self.launcher, softmax_loss, (x,), x, block.targets, loss, peeled=True)
 
 
-class Gradient(Pass[Launcher]):
-    def with_hard_labels(self, block: Block, slopes: Slopes) -> None:
-        x = block["Logits"]
+class Gradient(OnLogits):
+    def with_hard_labels(self, x: Any, block: Block, slopes: Slopes) -> None:
         run_softmax(self.launcher, softmax_gradient, (x, slopes.dx), x, block.targets, slopes, peeled=True)
 
     def __call__(self, block: Block) -> None:
-        x = block["Logits"]
+        x = self.logits(block)
         label = block["Label"]
         dy = block["Loss@GRAD"]
         dx = block["Logits@GRAD"]
@@ -141,4 +181,4 @@ class Gradient(Pass[Launcher]):
         if self.plan.attrs["soft_label"]:
             args = x, Soft(label, smoothing), block.targets, self.plan.compat, dy, dx
             return run_softmax(self.launcher, soft_gradient, (x, label, dx), *args)
-        self.with_hard_labels(block, Slopes(dy, self.launcher.empty(label.shape, self.plan.dtype), dx, smoothing))
+        self.with_hard_labels(x, block, Slopes(dy, self.launcher.empty(label.shape, self.plan.dtype), dx, smoothing))

@@ -28,13 +28,18 @@ def _weights(t: Tensors, attrs: Attrs) -> Array:
     return (1 - smoothing) * weights + smoothing / max(weights.shape[1], 1)
 
 
+def _logits(t: Tensors, compat: bool) -> Array:
+    logits = t["Logits"]
+    return np.maximum(logits - logits.max(1, keepdims=True, initial=-np.inf), -64) if compat else logits
+
+
 def forward(t: Tensors, attrs: Attrs, compat: bool) -> Tensors:
     weights = _weights(t, attrs)
-    return {"Loss": -np.where(weights == 0, 0, weights * log_softmax(t["Logits"])).sum(1, keepdims=True)}
+    return {"Loss": -np.where(weights == 0, 0, weights * log_softmax(_logits(t, compat))).sum(1, keepdims=True)}
 
 
 def gradient(t: Tensors, attrs: Attrs, compat: bool) -> Tensors:
-    log_p = log_softmax(t["Logits"])
+    log_p = log_softmax(_logits(t, compat))
     weights = _weights(t, attrs)
     mass = weights.sum(1, keepdims=True) if attrs.get("soft_label") and not compat else 1
     slopes = np.where(weights == mass, np.expm1(log_p) * mass, np.exp(log_p) * mass - weights)

@@ -1,6 +1,6 @@
 """Holds a port's answer to one problem against the expected results."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from typing import Any
@@ -11,13 +11,12 @@ from opcli.checks.function import Failed
 from opcli.checks.port import Port, Question
 from opcli.checks.problem import Problem
 from opcli.checks.reference import reference
-from opcli.checks.rounding import tolerances
+from opcli.checks.rounding import allowances
 from opcli.checks.tolerance import Tolerance, Verdict
 from opcli.host import FLOAT64, Array, is_float
-from opcli.ops.case import Tensors
 from opcli.storage.arrays import Arrays
 from opcli.storage.members import answering
-from opcli.storage.source import Access, Container, Linear
+from opcli.storage.source import Access, Container, Linear, Source, flat
 
 
 @dataclass
@@ -45,13 +44,13 @@ class Outcome:
 class _Allowed(Linear):
     """A result's tolerances. They take many runs, so they are worked out only once an entry differs."""
 
-    def __init__(self, name: str, expected: Array, allowed: Callable[[], Tensors], factor: float) -> None:
+    def __init__(self, name: str, expected: Array, allowed: Callable[[], Mapping[str, Source]], factor: float) -> None:
         super().__init__(name, expected.shape, FLOAT64)
         self._allowed = allowed
         self._factor = factor
 
     def entries(self, first: int, count: int, access: Access) -> Array:
-        return self._allowed()[self.label].reshape(-1)[first : first + count].astype(FLOAT64) * self._factor
+        return flat(self._allowed()[self.label]).read(first, first + count) * self._factor
 
 
 def question(name: str, problem: Problem, grad: bool) -> Question:
@@ -69,7 +68,7 @@ def _is_paddles_shape(actual: Container, name: str, shape: Array) -> bool:
 def _verdicts(actual: Container, problem: Problem, grad: bool, factor: float) -> Iterator[Verdict]:
     results = reference(problem, grad)
     expected = Arrays(results)
-    allowed = cache(partial(tolerances, problem, grad))
+    allowed = cache(partial(allowances, problem, grad))
     declared = {tensor.name: tensor for tensor in problem.operator.writes(grad)}
     names = principal(expected)
     for name in names:

@@ -27,7 +27,7 @@ from opcli.engine.prepare import Prepared, prepare
 from opcli.engine.run.loop import run_job
 from opcli.engine.run.results import layouts_of
 from opcli.engine.run.tables import narrowed
-from opcli.host import FLOAT64, Array, DType, Shape, is_float, widened
+from opcli.host import FLOAT64, Array, DType, Shape, is_float, memory, widened
 from opcli.kernels import HUGE
 from opcli.ops.case import Tensors
 from opcli.ops.declare import Operator
@@ -38,7 +38,7 @@ from opcli.storage.files import Files
 from opcli.storage.moved import as_stored
 from opcli.storage.scratch import Scratch
 from opcli.storage.sink import Sink
-from opcli.storage.source import Access, Decoded, Linear, Source
+from opcli.storage.source import Access, ArraySource, Decoded, Linear, Source
 from opcli.storage.spelling import PACKED_OFFSETS, level_name
 
 Change = Callable[[str, Array], Array]
@@ -46,6 +46,7 @@ Change = Callable[[str, Array], Array]
 TRIALS = 6
 HALF_STEPS = {"float16": 2.0**-11, "bfloat16": 2.0**-8}
 HALF_ROUNDINGS = 4
+PIECE = 1 << 15  # entries that are worked on at a time, so that temporaries stay in the cache
 IN_MEMORY = 32 << 20  # bytes; a larger envelope lies in a scratch file
 
 
@@ -54,14 +55,19 @@ def _moved(step: float, logs: Collection[str], trial: int, name: str, values: Ar
 
     A tensor among `logs` gets u·step added as well.
     """
-    values = widened(values).astype("f8")
-    bits = np.abs(values).view("u8") + np.uint64((trial + 1) * 0x9E3779B97F4A7C15 % 2**64 + sum(name.encode()))
-    for multiplier in (0xBF58476D1CE4E5B9, 0x94D049BB133111EB):
-        bits ^= bits >> np.uint64(29)
-        bits *= np.uint64(multiplier)
-    moves = bits.view("i8") * (step / 2**63)
-    values *= 1 + moves
-    return values + np.copysign(1, values) * moves if name in logs else values
+    moved = np.array(widened(values), "f8", order="C")
+    salt = np.uint64((trial + 1) * 0x9E3779B97F4A7C15 % 2**64 + sum(name.encode()))
+    for start in range(0, moved.size, PIECE):
+        piece = moved.reshape(-1)[start : start + PIECE]
+        bits = np.abs(piece).view("u8") + salt
+        for multiplier in (0xBF58476D1CE4E5B9, 0x94D049BB133111EB):
+            bits ^= bits >> np.uint64(29)
+            bits *= np.uint64(multiplier)
+        moves = bits.view("i8") * (step / 2**63)
+        piece *= 1 + moves
+        if name in logs:
+            piece += np.copysign(1, piece) * moves
+    return moved
 
 
 def _zeroed(wanted: str, name: str, values: Array) -> Array:
@@ -99,6 +105,7 @@ class Envelope(Linear):
         self._rounding = rounding
         self._declared = declared
         self._scratch = Scratch(self.label, folder) if folder and 3 * self.nbytes > IN_MEMORY else None
+        memory.require(0 if self._scratch else 3 * self.nbytes, self.label)
         self._held = np.zeros((3, 0 if self._scratch else math.prod(shape)))
 
     def _offsets(self, first: int) -> list[int]:
@@ -113,7 +120,10 @@ class Envelope(Linear):
         """The entries from `first` on, of a trial of this kind."""
         if kind == "zeroed" and self._rounding.goes_by_rows and values.size:
             values = _at_least_typical(values.reshape(-1, self.shape[-1]))
-        values = values.reshape(-1)
+        for start in range(0, values.size, PIECE):
+            self._note_piece(kind, first + start, values.reshape(-1)[start : start + PIECE])
+
+    def _note_piece(self, kind: str, first: int, values: Array) -> None:
         parts = plain, spread, unsaturated = self._parts(first, len(values))
         with np.errstate(all="ignore"):
             if kind == "plain":
@@ -189,7 +199,7 @@ def _declared(operator: Operator, grad: bool, name: str) -> Tensor:
     return next(tensor for tensor in operator.writes(grad) if tensor.name == name)
 
 
-def tolerances(problem: Problem, grad: bool) -> Tensors:
+def allowances(problem: Problem, grad: bool) -> Mapping[str, Source]:
     """The tolerance of each entry of each float result, and of each integer one that a near tie can change.
 
     An infinite one lets any value pass.
@@ -209,17 +219,22 @@ def tolerances(problem: Problem, grad: bool) -> Tensors:
             if is_float(values.dtype):
                 if name not in envelopes:
                     envelopes[name] = Envelope(name, values.shape, rounding, declared[name])
-                envelopes[name].note(kind, 0, values)
+                envelopes[name].note(kind, 0, np.ascontiguousarray(values))
             elif name in declared and declared[name].numerics.is_ranked:
                 ranked.setdefault(name, values)
         if not envelopes:
             break
-    allowed = {name: each.whole() for name, each in envelopes.items()}
+    ties = {name: np.zeros(values.shape) for name, values in ranked.items()}
     for results in map(evaluate, rounding.tie_trials() if ranked else ()):
         for name, values in ranked.items():
-            allowed[name] = np.where(results[name] != values, np.inf, allowed.get(name, 0))
+            ties[name][results[name] != values] = np.inf
+    return {**envelopes, **{name: ArraySource(name, values) for name, values in ties.items()}}
+
+
+def tolerances(problem: Problem, grad: bool) -> Tensors:
+    """The `allowances` as arrays, in the results' type."""
     with np.errstate(over="ignore"):
-        return {name: values.astype(rounding.computed) for name, values in allowed.items()}
+        return {name: each.whole().astype(result_type(problem)) for name, each in allowances(problem, grad).items()}
 
 
 class _Noting(Sink):

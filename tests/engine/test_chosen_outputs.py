@@ -56,7 +56,7 @@ def test_a_loss_and_its_gradients_take_one_read_and_three_products(rng, monkeypa
 @pytest.mark.parametrize(
     ("outputs", "saying"),
     [
-        ("Softmax", ["no result 'Softmax'", "It has Loss"]),
+        ("Softmin", ["no result 'Softmin'", "It has Loss"]),
         ("", "no result ''"),
         ("Logits@GRAD", "give --grad"),
         ("SequenceLoss", "has no SequenceLoss"),

@@ -29,7 +29,7 @@ def test_a_bias_is_never_left_behind():
     ("operator", "tensors", "attrs", "name"),
     [
         ("cross-entropy", {"X": [[0.5, 0.5]], "Label": [1]}, {"label_smoothing": 0.1}, "label_smoothing"),
-        (SCE, SCORES, {"axis": 0}, "axis"),
+        ("cross-entropy", {"X": [[0.5, 0.5]], "Label": [1]}, {"axis": 0}, "axis"),
         (SCE, SCORES | {"sample_weight": [1, 2, 3]}, {}, "sample_weight"),
         (SCE, SCORES | {"CustomizedSamples": [1, 2, 3]}, {}, "CustomizedSamples"),
         ("sample-logits", SCORES, {"num_samples": 2, "ignore_index": 0}, "ignore_index"),

@@ -11,7 +11,7 @@ from opcli.bench.rigs import Rig
 from opcli.engine import call
 from opcli.engine.request import Request
 from opcli.kernels.gpu.card import open_card
-from opcli.kernels.gpu.launch import stream_of
+from opcli.kernels.gpu.launch import launcher_on
 from opcli.ops.case import Tensors
 
 PROBE = 1 << 30  # bytes
@@ -29,7 +29,7 @@ class GpuRig(Rig):
         self.simulated = not card.driver.is_real
         self.scale = 4 if card.driver.memory > 32 << 30 else 1  # a large card is idle on less
         with self.driver:
-            self.gpu = stream_of(card, card.kernels)
+            self.gpu = launcher_on(card, card.kernels)
             self._probe = [self.gpu.zeros((1 if self.simulated else PROBE,), np.uint8) for _ in range(2)]
 
     def _copy(self, size: int) -> float:

@@ -47,6 +47,6 @@ def open_device(name: str, threads: int | None, resident: Any = None) -> Device:
     with phase("compile"):
         from opcli.devices.gpu import Gpu
         from opcli.kernels.gpu.card import open_card
+        from opcli.kernels.gpu.launch import launcher_on
 
-        card = resident.card if resident else open_card()
-        return Gpu(card, resident.stream if resident else card.kernels, threads)
+        return Gpu(resident or launcher_on(card := open_card(), card.kernels), threads)

@@ -7,7 +7,7 @@ gives does not depend on earlier calls.
 import warnings
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any
 
 from numpy import ndarray
@@ -51,6 +51,14 @@ def _in_blocks(bound: Bound, resident: Any) -> dict[str, Any]:
         sink = ArraySink(results.layouts_of(bound), device.launcher if resident else HOST)
         run_job(bound, device, sink)
         return sink.arrays()
+
+
+@cache
+def _foreign() -> Any:
+    """Imported at the first call on a GPU."""
+    from opcli.devices import foreign
+
+    return foreign
 
 
 class Recipe:
@@ -125,7 +133,9 @@ class Recipe:
         if launcher is None or rows * self._each_row + job.sequences * self._each_sequence > self._budget:
             return _in_blocks(self._bound(job, arrays), resident)
         try:
-            return run_whole(program, job, arrays, held_levels(levels, rows, launcher) if levels else [], launcher)
+            is_checked = program.checks_offsets and launcher is resident and job.sequences > 0
+            lod = held_levels(levels, rows, launcher, is_checked) if levels else []
+            return run_whole(program, job, arrays, lod, launcher)
         except Exception:
             self._bound(job, arrays)  # which refuses bad offsets, and they come first
             raise
@@ -164,12 +174,9 @@ class Caller:
         if type(tensors) is not dict and not isinstance(tensors, Mapping):
             raise InputError(f"the tensors must be a mapping from names to arrays, not {type(tensors).__name__}")
         if self._request.device == "gpu" and resident is None:
-            from opcli.devices.foreign import adopt, in_place
-
-            tensors, resident = adopt(tensors)
+            tensors, resident = _foreign().adopt(tensors)
             if resident:
-                with in_place(resident):
-                    return self(tensors, flags, resident)
+                return _foreign().in_place(resident, self, tensors, flags, resident)
         derived = {}
         signature: tuple[Any, ...] = tuple(tensors)
         for name, value in flags.items():
@@ -188,7 +195,7 @@ class Caller:
             outputs, unused = self._first_call(tensors, flags, resident, signature)
         if unused and self._warns and (unused := [name for name in unused if name not in self._request.ignore]):
             warnings.warn(
-                f"opcli.run() does not use {', '.join(unused)}", UnusedWarning, stacklevel=4 if resident else 3
+                f"opcli.run() does not use {', '.join(unused)}", UnusedWarning, stacklevel=5 if resident else 3
             )
         return outputs
 

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from opcli.host import Array, Shape, buffers, threads
+from opcli.host import Array, DType, Shape, buffers, threads
 from opcli.kernels import LANES, Fault, crew, native
 from opcli.kernels.primitives import Matrix
 from opcli.kernels.signature import Kernel
@@ -74,10 +74,25 @@ class Launcher:
         """Copy an array of the host or of this device into one of this device."""
         to[...] = array
 
+    def factor_type(self, a: DType, b: DType, computed: DType) -> DType:
+        """The type in which `matmul` best takes factors of these types, for a result of the type `computed`."""
+        return computed
+
     def matmul(
-        self, a: Any, b: Any, out: Any, *, flip_a: bool = False, flip_b: bool = False, add: bool = False
+        self,
+        a: Any,
+        b: Any,
+        out: Any,
+        *,
+        flip_a: bool = False,
+        flip_b: bool = False,
+        add: bool = False,
+        scale: float = 1,
     ) -> None:
-        """`out = a·b`, where `flip` transposes a factor and `add` adds to what is there."""
+        """`out = a·b`, where `flip` transposes a factor and `add` adds to what is there.
+
+        A `scale` on the product is for factors of 16 bits alone.
+        """
         raise NotImplementedError
 
     def row_sums(self, rows: int, width: int, dtype: Any, is_narrowed: bool) -> "RowSums":
@@ -143,7 +158,15 @@ class Threads(Launcher):
             raise MemoryError("cannot allocate a kernel's scratch") if fault == native.NO_MEMORY else Fault(fault)
 
     def matmul(
-        self, a: Array, b: Array, out: Array, *, flip_a: bool = False, flip_b: bool = False, add: bool = False
+        self,
+        a: Array,
+        b: Array,
+        out: Array,
+        *,
+        flip_a: bool = False,
+        flip_b: bool = False,
+        add: bool = False,
+        scale: float = 1,
     ) -> None:
         from opcli.kernels import blas
 

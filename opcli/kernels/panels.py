@@ -38,8 +38,8 @@ def spans(count: int, most: int) -> Iterator[slice]:
     return (slice(at, min(at + step, count)) for at in range(0, count, step))
 
 
-def logits(launcher: Launcher, x: Any, w: Any) -> Any:
-    z = launcher.empty((len(x), len(w)), x.dtype)
+def logits(launcher: Launcher, x: Any, w: Any, dtype: Any) -> Any:
+    z = launcher.empty((len(x), len(w)), dtype)
     launcher.matmul(x, w, z, flip_b=True)
     return z
 

@@ -218,6 +218,10 @@ def popcount(bits: int) -> Any:
     """The number of bits that are set among the low 32. GPU only."""
 
 
+def set_bit(words: Matrix, position: int) -> None:
+    """Set a bit of a vector of int32, in which other threads set bits too. GPU only."""
+
+
 def atomic_add(array: Matrix, row: int, column: int, value: Any) -> Any:
     """Add to an entry that other threads add to, and return what it held. On the CPU it is an int64."""
 

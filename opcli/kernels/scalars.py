@@ -3,8 +3,10 @@
 import math
 from typing import Any
 
-from opcli.kernels import HUGE
-from opcli.kernels.primitives import Matrix, Vector, exchange, rank, team, type_of, where
+import numpy as np
+
+from opcli.kernels import HUGE, ON_GPU
+from opcli.kernels.primitives import Matrix, Vector, cast, exchange, rank, team, type_of, where
 
 
 def tol(value: Any, like: Matrix) -> Any:
@@ -17,6 +19,16 @@ def tol_vector(values: Vector) -> Vector:
     return where(values == math.inf, HUGE, where(values == -math.inf, -HUGE, values))
 
 
+def for_sums(values: Vector) -> Vector:
+    """In the type in which a thread adds up its share of a row.
+
+    The CPU's one thread has all of it, and takes float64. A GPU's has little, and most cards are slow in float64.
+    """
+    if ON_GPU:
+        return values
+    return cast(values, np.float64)
+
+
 def team_sum(value: Any) -> Any:
     """Every thread of the team gets the same bits."""
     distance = team() >> 1
@@ -24,6 +36,17 @@ def team_sum(value: Any) -> Any:
         value += exchange(value, rank() ^ distance)
         distance >>= 1
     return value
+
+
+def team_prefix(value: int) -> tuple[int, int]:
+    """The sum over the lower ranks, and that over the whole team."""
+    reached = value
+    distance = 1
+    while distance < team():
+        below = exchange(reached, max(rank() - distance, 0))
+        reached += below if rank() >= distance else 0
+        distance <<= 1
+    return reached - value, exchange(reached, team() - 1)
 
 
 def team_max(value: Any) -> Any:

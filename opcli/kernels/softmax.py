@@ -7,8 +7,6 @@ loss is then log1p(rest) plus a difference, which keeps its digits however confi
 import math
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from opcli.kernels import LANES, ON_GPU
 from opcli.kernels.launch import Launcher
 from opcli.kernels.primitives import (
@@ -34,7 +32,7 @@ from opcli.kernels.primitives import (
     until_aligned,
     where,
 )
-from opcli.kernels.scalars import team_max, team_sum
+from opcli.kernels.scalars import for_sums, team_max, team_sum
 from opcli.kernels.signature import Kernel
 from opcli.kernels.targets import BAD, Targets, counted_labels
 
@@ -185,10 +183,10 @@ def scaled_softmax(x: Matrix, i: int, top: Any, scale: Any, less: Any, dx: Matri
 
 
 def mean_of(x: Matrix, i: int) -> float:
-    """The mean of a row, in float64."""
-    sums = cast(cast(0, x), np.float64)
+    """The mean of a row."""
+    sums = for_sums(cast(0, x))
     for c in range(rank() * LANES, x.shape[1], team() * LANES):
-        sums += cast(load(x, i, c), np.float64)
+        sums += for_sums(load(x, i, c))
     return team_sum(total(sums)) / x.shape[1]
 
 

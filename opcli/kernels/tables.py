@@ -74,6 +74,24 @@ class Picks(NamedTuple):
     """If given, `x[sources[i]]` takes the place of `x[i]`."""
 
 
+class FoundRows(NamedTuple):
+    """A table's gradient in the rows that a pass has found to be in use, which ascend."""
+
+    rows: Any
+    values: Any
+
+
+def place_row(k: int, rows: Matrix, values: Matrix, dense: Matrix) -> None:
+    for c in range(rank() * LANES, values.shape[1], team() * LANES):
+        store(dense, rows[k], c, load(values, k, c))
+
+
+def as_dense(launcher: Launcher, found: FoundRows, height: int, dtype: Any) -> Any:
+    dense = launcher.zeros((height, found.values.shape[1]), dtype)
+    launcher.run_rows(place_row, len(found.rows), (found.values, dense), *found, dense)
+    return dense
+
+
 class RowSums(Protocol):
     """The gradient of a table and of its bias, for which x counts as 1. The sums do not drift."""
 

@@ -1,6 +1,6 @@
 """What the engine hands to an operator's passes: the job as a whole, and one block of it."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
@@ -58,13 +58,6 @@ class Slab(NamedTuple):
     values: Any
     sums: Any
     """The same rows of the gradient, to be added to, or None."""
-
-
-class FoundRows(NamedTuple):
-    """A table's gradient in the rows that a pass has found to be in use, which ascend."""
-
-    rows: Array
-    values: Array
 
 
 class Tiled(Protocol):
@@ -152,10 +145,17 @@ class Pass(Generic[Device]):
     def __call__(self, block: Block) -> None:
         raise NotImplementedError
 
-    def row_sums(self, table: str) -> "RowSums":
-        """Sums for the gradient of a table, with a row for each row that is held."""
+    def row_sums(self, table: str, further: Sequence[Any] = ()) -> "RowSums":
+        """Sums for the gradient of a table, with a row for each row that is held.
+
+        For a sparse gradient whose rows are not known yet, a GPU finds them: see `FoundRowSums`.
+        """
         job = self.job
         width = self.plan.inputs[table].width
+        if self.launcher.module != "cpu" and table + GRAD in self.plan.sparse and table not in job.table_rows:
+            from opcli.kernels.gpu.row_sums import FoundRowSums
+
+            return FoundRowSums(self.launcher, job.rows_held(table), width, self.plan.dtype, further)
         return self.launcher.row_sums(job.rows_held(table), width, self.plan.dtype, table in job.table_rows)
 
     def finish(self) -> dict[str, Any]:

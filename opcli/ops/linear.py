@@ -2,16 +2,20 @@
 
 A sweep folds each panel into a running summary of each row. The gradient needs the finished summary, so a second sweep
 computes the panels again, unless some rows' panels for all the classes can be kept.
+
+On a GPU, 16-bit factors are multiplied as they are, with float32 sums. The slopes are then rounded to their type.
 """
 
 import math
 from collections import deque
 from collections.abc import Iterator
 from enum import Enum
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from opcli.host import widened
 from opcli.kernels import pair_products, panels
 from opcli.kernels.launch import Launcher
 from opcli.kernels.panels import Head
@@ -20,6 +24,8 @@ from opcli.ops.declare import HeadNames
 from opcli.ops.job import Block, Pass
 from opcli.ops.plan import Plan
 
+ALIGNED = 8  # classes
+HIGHEST_SLOPE = 14  # the power of two to which slopes are scaled in float16
 PANEL_ROWS = 1024  # the most on the CPU; a GPU's larger panels have more in proportion
 
 
@@ -58,14 +64,17 @@ class Sweeps(Pass[Launcher]):
         launcher = self.launcher
         places = np.full(len(block.rows), -1)
         places[rows] = np.arange(len(rows))
+        self.counted = rows
         self.rows = launcher.put(rows)
         self.xs = []
+        """For each head, the rows in the type in which `matmul` takes them."""
         self.paired_xs: list[Any] = []
         """For each head, the same rows in bfloat16 if they are multiplied so, and else None."""
         for names in self.plan.operator.heads:
             x = block[names.features]
-            self.xs.append(gather(launcher, x, self.plan.dtype, self.rows))
-            is_paired = pair_products.can_multiply(launcher, x.dtype, self.plan.inputs[names.weight].dtype, x.shape[1])
+            stored = self.plan.inputs[names.weight].dtype
+            self.xs.append(gather(launcher, x, launcher.factor_type(x.dtype, stored, self.plan.dtype), self.rows))
+            is_paired = pair_products.can_multiply(launcher, x.dtype, stored, x.shape[1])
             self.paired_xs.append(gather(launcher, x, x.dtype, self.rows) if is_paired else None)
         return launcher.put(places)
 
@@ -73,33 +82,44 @@ class Sweeps(Pass[Launcher]):
         bias = block[names.bias][first : first + count].reshape(1, -1) if names.bias in block else None
         return Head(bias, self.plan.attrs[names.scale], self.plan.attrs[names.cap])
 
+    def _loose_classes(self, count: int) -> int:
+        """Tensor cores are much quicker on rows of a multiple of 16 bytes, so a few last classes are a panel."""
+        return count % ALIGNED if count > 64 * ALIGNED and any(x.itemsize == 2 for x in self.xs) else 0
+
+    def _spans(self, count: int, columns: int) -> list[slice]:
+        bulk = count - self._loose_classes(count)
+        return [*panels.spans(bulk, columns), *([slice(bulk, count)] if bulk < count else [])]
+
     def ranges(self, block: Block, columns: int, summing: bool = False) -> Iterator[Classes]:
         """With each W in its stored type."""
         sides = self.plan.operator.heads
         all_slabs = zip(*(block[names.weight].slabs(summing) for names in sides), strict=True)
         for slabs in all_slabs if len(self.rows) else ():
-            for part in panels.spans(len(slabs[0].values), columns):
+            for part in self._spans(len(slabs[0].values), columns):
                 first = slabs[0].first + part.start
                 heads = [self.head(block, names, first, part.stop - part.start) for names in sides]
                 dw = None if slabs[0].sums is None else slabs[0].sums[part]
                 yield Classes(first, [slab.values[part] for slab in slabs], heads, dw)
 
-    def widened(self, w: Any) -> Any:
-        return w if w.dtype == self.plan.dtype else gather(self.launcher, w, self.plan.dtype)
+    def like(self, x: Any, w: Any) -> Any:
+        """`w` in the type of `x`, which is its own or a wider one."""
+        return w if w.itemsize == x.itemsize else gather(self.launcher, w, x.dtype)
 
     def as_factors(self, classes: Classes) -> Classes:
         """With each W in the type in which it is multiplied."""
         if self.plan.kept[_are_all_wide]:
             return classes
         is_strip = len(classes.ws[0]) >= pair_products.STRIP
-        sides = zip(self.paired_xs, classes.ws, strict=True)
-        return classes._replace(ws=[w if x is not None and is_strip else self.widened(w) for x, w in sides])
+        sides = zip(self.xs, self.paired_xs, classes.ws, strict=True)
+        return classes._replace(
+            ws=[w if paired is not None and is_strip else self.like(x, w) for x, paired, w in sides]
+        )
 
     def tile(self, rows: slice, classes: Classes) -> Tile:
         products = []
         for x, paired_x, w in zip(self.xs, self.paired_xs, classes.ws, strict=True):
-            if w.dtype == x.dtype:
-                products.append(panels.logits(self.launcher, x[rows], w))
+            if w.itemsize == x.itemsize:
+                products.append(panels.logits(self.launcher, x[rows], w, self.plan.dtype))
             else:
                 products.append(pair_products.logits(self.launcher, paired_x[rows], w))
         return Tile(rows, classes, products)
@@ -132,8 +152,8 @@ class Gradient(Sweeps):
         is_wanted = "Bias@GRAD" in self.plan.outputs
         self.dbias = self.launcher.zeros((self.plan["K"], 1), self.plan.dtype) if is_wanted else None
 
-    def slopes(self, block: Block, tile: Tile, stage: Stage) -> None:
-        """Turn the first head's products into their gradient."""
+    def slopes(self, block: Block, tile: Tile, stage: Stage, dy: Any, dz: Any) -> None:
+        """Write the gradient of the first head's products into `dz`, which may be those products."""
         raise NotImplementedError
 
     def _holds_all_classes(self, block: Block) -> bool:
@@ -141,9 +161,12 @@ class Gradient(Sweeps):
         plan = self.plan
         launcher = self.launcher
         tables = [plan.inputs[names.weight] for names in plan.operator.heads]
-        copied = sum(plan["K"] * slot.width * plan.dtype.itemsize for slot in tables if slot.dtype != plan.dtype)
+        narrow = (slot for slot, x in zip(tables, self.xs, strict=True) if slot.dtype.itemsize != x.itemsize)
+        copied = sum(plan["K"] * slot.width * plan.dtype.itemsize for slot in narrow)
         enough = panels.panel_rows(launcher, plan["K"], plan.dtype) >= min(len(self.rows), panels.LEAST_ROWS)
-        return block["W"].is_whole and enough and copied <= 8 * launcher.panel_bytes
+        return (
+            block["W"].is_whole and enough and copied <= 8 * launcher.panel_bytes and not self._loose_classes(plan["K"])
+        )
 
     def _kept_tiles(self, block: Block, summing: bool) -> Iterator[Tile]:
         """A few rows at a time. Their logits take at most the room of W's gradient."""
@@ -167,23 +190,36 @@ class Gradient(Sweeps):
         self.summarise(block)
         return Stage.SUMMARISED, self.sweep(block, self.columns(), summing)
 
+    def _scaled(self, dy: Any) -> tuple[Any, float]:
+        """The output's gradient times a power of two, and its inverse. Slopes would else underflow in float16."""
+        if self.xs[0].dtype != np.float16:
+            return dy, 1.0
+        values = widened(np.asarray(dy))
+        sizes = np.abs(values[self.counted], dtype="f8") * abs(self.plan.attrs[self.plan.operator.heads[0].scale])
+        power = min(HIGHEST_SLOPE - math.frexp(sizes.max(initial=0, where=np.isfinite(sizes)))[1], 120)
+        with np.errstate(over="ignore"):  # in a row that does not count
+            return self.launcher.put(np.ldexp(values, power)), 2.0**-power
+
     def differentiate(self, block: Block, places: Any) -> None:
         launcher = self.launcher
         dtype = self.plan.dtype
         x = self.xs[0]
         dx = launcher.empty(x.shape, dtype) if "X@GRAD" in block else None
-        ones = None if self.dbias is None else panels.ones(launcher, len(x), dtype)
+        ones = None if self.dbias is None else panels.ones(launcher, len(x), x.dtype)
+        dy, scale = self._scaled(block[self.plan.operator.incoming.name])
+        multiply = partial(launcher.matmul, scale=scale)
         stage, tiles = self._tiles(block)
         for tile in tiles:
-            self.slopes(block, tile, stage)
             first, (w, *_), _, dw = tile.classes
-            dz = tile.products[0]
+            z = tile.products[0]
+            dz = z if x.dtype == dtype else launcher.empty(z.shape, x.dtype)
+            self.slopes(block, tile, stage, dy, dz)
             if dx is not None:
-                launcher.matmul(dz, self.widened(w), dx[tile.rows], add=first > 0)
+                multiply(dz, self.like(x, w), dx[tile.rows], add=first > 0)
             if dw is not None:
-                launcher.matmul(dz, x[tile.rows], dw, flip_a=True, add=self._has_sums or tile.rows.start > 0)
+                multiply(dz, x[tile.rows], dw, flip_a=True, add=self._has_sums or tile.rows.start > 0)
             if self.dbias is not None and ones is not None:
-                launcher.matmul(dz, ones[tile.rows], self.dbias[first : first + len(w)], flip_a=True, add=True)
+                multiply(dz, ones[tile.rows], self.dbias[first : first + len(w)], flip_a=True, add=True)
         self._has_sums |= len(x) > 0
         if dx is not None:
             gather(launcher, dx, dtype, places, out=block["X@GRAD"])

@@ -133,6 +133,8 @@ class Inferred(NamedTuple):
     """Forward results that the gradient's pass can write too, at little cost."""
     finds_rows: bool = False
     """On the CPU, the pass finds a sparse gradient's rows itself if the job is one block, and gives `FoundRows`."""
+    checks_offsets: bool = False
+    """On a GPU, the main pass checks the last level of the LoD as it reads it, which saves a launch."""
     merge: Merge | None = None
     """As for a `Node`, for the main pass."""
     is_likelihood: bool = True
@@ -185,6 +187,8 @@ class Plan:
     class_axis: int | None
     """Where the last axis of each tensor by rows lies as it is stored, unless it is last there too."""
     finds_rows: bool
+    sparse: frozenset[str]
+    """The outputs that are row-sparse."""
 
     def __contains__(self, name: str) -> bool:
         return name in self.inputs

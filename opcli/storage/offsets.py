@@ -87,8 +87,11 @@ def check_offsets(i: int, offsets: Matrix, total: int) -> bool:
     return bad
 
 
-def held_levels(levels: Sequence[tuple[Any, Form]], rows: int, launcher: Launcher) -> list[Any]:
-    """Arrays of any type and form as offsets that kernels take. Bad ones raise `Fault`: see `checked_levels`."""
+def held_levels(levels: Sequence[tuple[Any, Form]], rows: int, launcher: Launcher, is_checked: bool) -> list[Any]:
+    """Arrays of any type and form as offsets that kernels take. Bad ones raise `Fault`: see `checked_levels`.
+
+    If `is_checked`, the job's own kernels check the last level.
+    """
     found: list[Any] = []
     total = rows
     for level, form in levels[::-1]:
@@ -101,7 +104,8 @@ def held_levels(levels: Sequence[tuple[Any, Form]], rows: int, launcher: Launche
         if (sequences := len(level) - 1) < 0:
             raise Fault(0)
         device = launcher if launcher.module == "cpu" or type(level) is not np.ndarray else HOST
-        device.run(check_offsets, sequences // RUN + 1, 8 * RUN, level, total, team=device.team_for(RUN))
+        if found or not is_checked:
+            device.run(check_offsets, sequences // RUN + 1, 8 * RUN, level, total, team=device.team_for(RUN))
         found.insert(0, level)
         total = sequences
     return found

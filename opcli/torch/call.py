@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from opcli.devices import torch_memory
 from opcli.engine.bind.names import meaning_of
 from opcli.engine.bind.tensors import Binding
 from opcli.engine.call import Caller, caller
@@ -102,10 +103,7 @@ def as_tensor(array: Any) -> torch.Tensor:
         if array.dtype.kind == "V":
             return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
         return torch.from_numpy(array)
-    device = f"cuda:{array.card.driver.ordinal}"
-    if array.dtype.kind == "V":
-        return torch.as_tensor(array.view(np.dtype(np.int16)), device=device).view(torch.bfloat16)
-    return torch.as_tensor(array, device=device)
+    return torch_memory.as_tensor(array)
 
 
 def _as_array(key: str, tensor: torch.Tensor) -> Any:

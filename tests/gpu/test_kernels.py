@@ -19,14 +19,15 @@ from helpers import (
     run,
 )
 from inputs import LARGE, large
-from ptx.driver import ORDERS, Runner, installed
+from ptx.runner import ORDERS, Runner
+from ptx.stubs import installed
 
 import opcli
 from opcli.checks.conformance import Conformance, cases_of, directions, is_small
 from opcli.checks.reference import reference
 from opcli.host import arithmetic_dtype
 from opcli.kernels.gpu.card import DeviceArray, open_card
-from opcli.kernels.gpu.launch import stream_of
+from opcli.kernels.gpu.launch import launcher_on
 from opcli.ops.tensors import Role
 
 ON_CARD = os.environ.get("OPCLI_TEST_GPU") == "card"
@@ -48,7 +49,7 @@ def gpu(request):
 def on_card(tensors):
     card = open_card()
     with card.driver:
-        return {name: stream_of(card, card.kernels).put(np.asarray(value)) for name, value in tensors.items()}
+        return {name: launcher_on(card, card.kernels).put(np.asarray(value)) for name, value in tensors.items()}
 
 
 call = partial(helpers.call, device="gpu")
@@ -166,7 +167,7 @@ def test_positions_beyond_32_bits():
 
 @needs_card
 @pytest.mark.parametrize("name", ["default-tree", "bags-max-sparse", "head-many-rows", "softmax-documents"])
-def test_pytorch_tensors_on_a_stream_of_their_own(name):
+def test_pytorch_tensors_on_a_launcher_on_their_own(name):
     torch = pytest.importorskip("torch")
     from opcli.checks.problem import dense
     from opcli.torch import run as run_in_torch

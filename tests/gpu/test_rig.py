@@ -12,7 +12,8 @@ import pytest
 from gpu_check import missed_aims
 from helpers import POOL, POOLED, ROOT, assert_close, environment, finish, load, save, spawn
 from ptx import counts
-from ptx.driver import ORDERS, DeviceError, Runner, installed
+from ptx.runner import ORDERS, DeviceError, Runner
+from ptx.stubs import installed
 
 import opcli
 from opcli import ops
@@ -21,7 +22,7 @@ from opcli.checks.reference import reference
 from opcli.devices.gpu import Gpu
 from opcli.kernels.gpu import driver
 from opcli.kernels.gpu.card import open_card
-from opcli.kernels.gpu.launch import stream_of
+from opcli.kernels.gpu.launch import launcher_on
 
 if not os.environ.get("CI"):
     pytest.importorskip("numba_cuda")
@@ -105,7 +106,7 @@ def test_a_foreign_array_is_used_where_it_lies_and_after_its_stream():
     with installed(Runner()) as runner:
         with (card := open_card()).driver:
             tensors = {
-                name: Foreign(stream_of(card, stream := card.driver.new_stream()).put(value), stream)
+                name: Foreign(launcher_on(card, stream := card.driver.new_stream()).put(value), stream)
                 for name, value in POOL.items()
             }
         for _ in range(2):

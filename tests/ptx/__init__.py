@@ -1,5 +1,6 @@
-"""Runs the PTX that numba-cuda compiled on the CPU, behind a stand-in for the CUDA driver.
+"""Runs the PTX that numba-cuda compiled on the CPU, below NVIDIA's real Python libraries.
 
-translate.py turns a kernel into C, runtime.c runs its threads and watches their accesses, and driver.py keeps the
-streams. docs/gpu.md says what this proves and what only a card can.
+stubs.py builds the C libraries that those load, whose functions are in api.py. runner.py keeps the memory and the
+streams, translate.py turns a kernel into C, and runtime.c runs its threads and watches their accesses.
+docs/gpu.md says what this proves and what only a card can.
 """

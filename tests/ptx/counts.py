@@ -11,8 +11,9 @@ from opcli.bench.subjects import completed, workloads
 from opcli.checks.conformance import directions
 from opcli.checks.problem import Problem
 from opcli.kernels.gpu.card import open_card
-from opcli.kernels.gpu.launch import stream_of
-from ptx.driver import Runner, installed
+from opcli.kernels.gpu.launch import launcher_on
+from ptx.runner import Runner
+from ptx.stubs import installed
 
 SECTOR, WORK = 32, 400_000  # bytes; and the entries that a workload is cut down to
 HEADER = "| Workload | Launches | Products | Waits | Sectors ÷ least | Loads of 16 bytes |\n|---|--:|--:|--:|--:|--:|"
@@ -56,7 +57,7 @@ def count(operator, workload):
         with installed(Runner()) as runner:
             with (card := open_card()).driver:
                 tensors = {
-                    name: stream_of(card, card.kernels).put(value) for name, value in problem.inputs(grad).items()
+                    name: launcher_on(card, card.kernels).put(value) for name, value in problem.inputs(grad).items()
                 }
             for _ in range(3):
                 runner.counts.clear()

@@ -30,6 +30,7 @@ typedef struct {
     uint64_t allows_races;
     uint64_t watched, watched_size;   /* a tensor whose loads are counted */
     uint64_t sectors, loaded, loaded_wide;
+    uint64_t doubles, longest_walk;   /* instructions in float64, and the most accesses of one thread */
     char error[256];
 } Machine;
 
@@ -85,6 +86,7 @@ static void *touch(Thread *t, int is_shared, uint64_t address, int size, int how
         else if (!races(t, h->read, since)) h->read = access; /* else the earlier read is the one to remember */
     }
     if (!is_shared) count(offset, address, size, how);
+    if (!is_shared && ++t->accesses > machine->longest_walk) machine->longest_walk = t->accesses;
     return is_shared ? shared + offset : (void *)address;
 }
 
@@ -146,6 +148,7 @@ void launch(Machine *on, void (*kernel)(Thread *), int registers, uint32_t block
             threads[k] = (Thread){.r = room + (size_t)k * registers, .parameters = parameters, .locate = locate,
                                   .number = k, .block = block, .blocks = blocks, .x = x, .y = y};
         run_block(kernel);
+        for (uint32_t k = 0; k < block_size; k++) machine->doubles += threads[k].doubles;
     }
     free(room);
 }

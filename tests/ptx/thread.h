@@ -22,4 +22,5 @@ typedef struct Thread {
     uint32_t mask, source;             /* of the warp operation that it waits for */
     uint64_t offered, received;
     uint32_t synced_mask, synced_time; /* of its last warp barrier */
+    uint64_t accesses, doubles;
 } Thread;

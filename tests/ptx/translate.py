@@ -102,6 +102,8 @@ class Translation:
         name, *parts = (re.sub(r"^b(?=\d)", "u", part) for part in opcode.split("."))
         code = getattr(self, f"_{name}", None)
         code = code(parts, *operands) if code else self._arithmetic(name, parts, *operands)
+        if "f64" in parts and name not in ("mov", "selp", "ld", "st"):
+            code += " t->doubles++;"
         return f"if ({self.read(guard, 'pred')}) {{ {code} }}" if guard else code
 
     def _arithmetic(self, name, parts, target, *operands):
@@ -211,6 +213,8 @@ class Translation:
                 target, kind, f"((Register *)t->parameters)[{place.strip('[]').rpartition('_')[2]}].{kind}"
             )
         values = (self.write(each, kind, f"(({C_TYPES[kind]} *)p)[{at}]") for at, each in enumerate(targets))
+        if parts[0] == "volatile":  # it may run beside atomics
+            return self._locate(parts[1:], place, len(targets), "ATOMIC") + "".join(values)
         return self._locate(parts, place, len(targets), "READ") + "".join(values)
 
     def _st(self, parts, place, source):
@@ -220,10 +224,8 @@ class Translation:
 
     def _atom(self, parts, target, place, term):
         kind, cell = parts[-1], f"*({C_TYPES[parts[-1]]} *)p"
-        assert parts[1] == "add", parts
-        change = (
-            f"{{ {C_TYPES[kind]} old = {cell}; {cell} += {self.read(term, kind)}; {self.write(target, kind, 'old')} }}"
-        )
+        update = f"{cell} {INFIX[parts[1]]}= {self.read(term, kind)};"
+        change = f"{{ {C_TYPES[kind]} old = {cell}; {update} {self.write(target, kind, 'old')} }}"
         return self._locate(parts, place, 1, "ATOMIC") + change
 
     def _bra(self, parts, label):

@@ -222,6 +222,8 @@ def compile_program(
         sparse=frozenset(name for name in wanted if slots[name].tensor.table.sparse and attrs[SPARSE.name]),
         derived={each.name: each.derive for each in operator.attributes if each.derive and each.name not in own.unread},
         screens=_screens(operator, given, shapes, own),
+        checks_offsets=own.checks_offsets
+        and any(node.name == ("Gradient" if options.grad else "Forward") for node in nodes),
         is_likelihood=own.is_likelihood,
         scratch=own.scratch,
         most_rows=own.most_rows,

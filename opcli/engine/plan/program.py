@@ -50,8 +50,7 @@ class Program(Plan):
     """The leading axes, unless they are symbolic."""
     by_sequence: bool
     """Blocks come with offsets: the last level of the LoD, or else the last of the leading axes."""
-    sparse: frozenset[str]
-    """The outputs that are row-sparse."""
+    checks_offsets: bool
     derived: Mapping[str, Callable[[Array], Any]]
     """The attributes that each job brings itself."""
     screens: tuple[Callable[[Any, Any], None], ...]

@@ -9,9 +9,9 @@ from opcli.engine.plan.program import ROW, SEQUENCE, Sweep
 from opcli.errors import InputError, Option
 from opcli.host import memory
 from opcli.kernels.launch import Launcher
-from opcli.kernels.tables import gather
+from opcli.kernels.tables import FoundRows, as_dense, gather
 from opcli.ops.declare import Operator
-from opcli.ops.job import Block, FoundRows, Job, Pass
+from opcli.ops.job import Block, Job, Pass
 from opcli.ops.plan import Slot
 from opcli.ops.tensors import GRAD, Role
 
@@ -39,6 +39,7 @@ class Runner:
         self._sweep = sweep
         self._launcher = launcher
         self._tables = tables
+        self._sparse = job.plan.sparse
         self._passes = []
         for node in sweep.nodes:
             kernels = _pass_class(job.plan.operator, launcher.module, node.module, node.name)
@@ -60,9 +61,14 @@ class Runner:
             else:
                 kernels(block)
 
-    def _rounded(self, sums: Any, slot: Slot) -> Any:
-        is_ready = type(sums) is FoundRows or sums.dtype == slot.dtype
-        return sums if is_ready else gather(self._launcher, sums, slot.dtype)
+    def _in_form(self, sums: Any, name: str) -> Any:
+        """A table's gradient in its own type, and dense unless it is to be sparse."""
+        slot = self._sweep.writes[name]
+        if type(sums) is not FoundRows:
+            return sums if sums.dtype == slot.dtype else gather(self._launcher, sums, slot.dtype)
+        if name not in self._sparse:
+            return as_dense(self._launcher, sums, slot.shape[0], slot.dtype)
+        return sums if sums.values.dtype == slot.dtype else FoundRows(sums.rows, self._in_form(sums.values, name))
 
     def finish(self) -> dict[str, Slabs]:
         """The results that no block holds. Those of the role TABLE or TILED add up over the parts of a job."""
@@ -70,7 +76,7 @@ class Runner:
         for node, kernels in self._passes:
             for name, values in kernels.finish().items():
                 if name in node.writes:
-                    finished[name] = [(0, self._rounded(values, self._sweep.writes[name]))]
+                    finished[name] = [(0, self._in_form(values, name))]
         for name in self._tables:
             if name + GRAD in self._sweep.writes and self._sweep.reads[name].tensor.role is Role.TILED:
                 finished[name + GRAD] = self._tables[name].gradient()

@@ -39,7 +39,7 @@ def run_whole(
         given[name] = as_matrix(job, slot, arrays[name], count)
     if program.derived or program.screens:
         job = survey.with_labels(program, job, partial(_indices, program, job, given))
-    finds_rows = program.sparse and program.finds_rows and launcher.module == "cpu"
+    finds_rows = program.sparse and (program.finds_rows or launcher.module != "cpu")
     if program.sparse and not finds_rows:
         job = survey.with_table_rows(program, job, partial(_indices, program, job, given))
     if launcher.module != "cpu":

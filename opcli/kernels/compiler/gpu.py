@@ -10,7 +10,6 @@ from functools import cache
 from typing import Any
 
 import numpy as np
-from cuda.bindings import nvjitlink
 from llvmlite import ir
 from numba import cuda
 from numba.core import cgutils, types
@@ -59,6 +58,20 @@ def atomic_add(typing: Any, array: Any, row: Any, column: Any, value: Any) -> An
         return _assembly(builder, text, constraints, args[3].type, at, args[3])
 
     return array.dtype(array, types.int64, types.int64, array.dtype), emit
+
+
+@intrinsic
+def set_bit(typing: Any, words: Any, position: Any) -> Any:
+    """It looks first, as atomics on the word of a frequent bit would queue up."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        at = builder.ptrtoint(address(builder, words, args[0], builder.ashr(args[1], I64(5)), I64(0)), I64)
+        bit = builder.shl(I32(1), builder.and_(builder.trunc(args[1], I32), I32(31)))
+        seen = _assembly(builder, "ld.volatile.global.b32 $0, [$1];", "=r,l,~{memory}", I32, at)
+        with builder.if_then(builder.icmp_unsigned("==", builder.and_(seen, bit), I32(0))):
+            _assembly(builder, "atom.global.or.b32 $0, [$1], $2;", "=r,l,r,~{memory}", I32, at, bit)
+
+    return types.void(words, types.int64), emit
 
 
 @intrinsic
@@ -116,7 +129,8 @@ def _translator(count: int) -> Translator:
     functions = {"exp_nonpositive": math.exp, "expm1_nonpositive": math.expm1, "log": math.log}
     functions |= dict.fromkeys(("log1p", "log1p_unit"), math.log1p)
     device = cuda.jit(device=True)
-    bodies = vars(memory) | vars(lanes) | {"exchange": exchange, "team_barrier": team_barrier, "atomic_add": atomic_add}
+    bodies = vars(memory) | vars(lanes) | {"exchange": exchange, "team_barrier": team_barrier}
+    bodies |= {"atomic_add": atomic_add, "set_bit": set_bit}
     bodies |= {name: device(body) for name, body in simple.items()}
     bodies |= {name: _lane_by_lane(function) for name, function in functions.items()}
     return Translator(bodies, {"LANES": count, "ON_GPU": True}, device)
@@ -149,16 +163,3 @@ def ptx(kernel: Kernel, described: Sequence[Any], count: int, threads: int, capa
         code = cuda.compile_ptx(entry, signature, cc=capability, launch_bounds=threads)[0]
     mangled = code.partition(".entry ")[2].partition("(")[0]
     return code.replace(mangled, f"opcli_{kernel.__name__}").encode()
-
-
-def cubin(code: bytes, capability: tuple[int, int]) -> bytes:
-    """PTX as machine code. A driver would do this too, but only for PTX that is no newer than itself."""
-    linker = nvjitlink.create(1, ["-arch=sm_{}{}".format(*capability)])
-    try:
-        nvjitlink.add_data(linker, nvjitlink.InputType.PTX, code, len(code), "kernel.ptx")
-        nvjitlink.complete(linker)
-        image = bytearray(nvjitlink.get_linked_cubin_size(linker))
-        nvjitlink.get_linked_cubin(linker, image)
-        return bytes(image)
-    finally:
-        nvjitlink.destroy(linker)

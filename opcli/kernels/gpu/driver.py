@@ -1,16 +1,17 @@
-"""The few calls of the CUDA driver and of cuBLAS that opcli makes. Addresses, streams and events are plain ints."""
+"""The few calls of the CUDA driver that opcli makes. Addresses, streams and events are plain ints."""
 
 import ctypes
-import importlib.util
 import struct
 import threading
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any, NamedTuple, TypeAlias
 
-from opcli.errors import InputError
 from opcli.host.clock import phase
 from opcli.host.forks import cached_property
 from opcli.kernels.cache import building, cached
+from opcli.kernels.gpu import toolkit
+from opcli.kernels.gpu.products import Blas, Product
 from opcli.kernels.signature import Kernel
 
 Launch: TypeAlias = Callable[[int, int, int, int, Sequence[Any]], None]
@@ -19,6 +20,7 @@ OUT_OF_MEMORY = 2
 NON_BLOCKING = 1
 PORTABLE_AND_MAPPED = 3
 MOST_PARAMETERS = 128
+IDLE_SHARE = 8  # the pool gives back what it holds beyond this part of the card's memory
 
 
 class Variant(NamedTuple):
@@ -28,30 +30,6 @@ class Variant(NamedTuple):
     lanes: int
     threads: int
     """The most threads in a block."""
-
-
-class Product(NamedTuple):
-    """`c = op(a)·op(b) + beta·c` for row-major matrices at these addresses. `c` is [rows, columns]."""
-
-    dtype: str
-    a: int
-    flip_a: bool
-    b: int
-    flip_b: bool
-    c: int
-    rows: int
-    columns: int
-    depth: int
-    beta: float
-
-
-class _ForeignStream(NamedTuple):
-    """A stream as the CUDA stream protocol hands it to another library."""
-
-    handle: int
-
-    def __cuda_stream__(self) -> tuple[int, int]:
-        return 0, self.handle
 
 
 class DriverError(RuntimeError):
@@ -76,12 +54,18 @@ def _checked(result: tuple[Any, ...]) -> Any:
     return result[-1]
 
 
-def load_library() -> Any:
-    if importlib.util.find_spec("numba_cuda") is None:
-        raise DriverError("numba-cuda is not installed. Install opcli with the extra [gpu] or [gpu-cu12]")
-    from cuda.bindings import driver
+def ordinal_of(address: int) -> int:
+    """The card that holds an address. Asking needs no context."""
+    api = _api()
+    kind = api.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
+    return int(_checked(api.cuPointerGetAttribute(kind, address)))
 
-    return driver
+
+@cache
+def _api() -> Any:
+    api = toolkit.driver_api()
+    _checked(api.cuInit(0))
+    return api
 
 
 class Driver:
@@ -92,11 +76,10 @@ class Driver:
     most_threads = 1024
     is_real = True
 
-    def __init__(self, ordinal: int, api: Any) -> None:
-        self.api = api
+    def __init__(self, ordinal: int) -> None:
+        self.api = api = _api()
         self.ordinal = ordinal
         self._parameters = _Parameters()
-        _checked(api.cuInit(0))
         device = _checked(api.cuDeviceGet(ordinal))
         kinds = api.CUdevice_attribute
 
@@ -108,7 +91,20 @@ class Driver:
         self.most_blocks = 64 * attribute("MULTIPROCESSOR_COUNT")
         self.memory = int(_checked(api.cuDeviceTotalMem(device)))
         self._context = _checked(api.cuDevicePrimaryCtxRetain(device))
-        self._blas = threading.local()
+        self._pool = self._new_pool() if attribute("MEMORY_POOLS_SUPPORTED") else None
+
+    def _new_pool(self) -> Any:
+        """Not the default pool, whose limit other libraries set. The driver can take back what is idle in it."""
+        api = self.api
+        properties = api.CUmemPoolProps()
+        properties.allocType = api.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+        properties.location.type = api.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+        properties.location.id = self.ordinal
+        limit = api.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
+        with self:
+            pool = _checked(api.cuMemPoolCreate(properties))
+            _checked(api.cuMemPoolSetAttribute(pool, limit, api.cuuint64_t(self.memory // IDLE_SHARE)))
+        return pool
 
     def __enter__(self) -> None:
         _checked(self.api.cuCtxPushCurrent(self._context))
@@ -116,17 +112,24 @@ class Driver:
     def __exit__(self, *error: object) -> None:
         self.api.cuCtxPopCurrent()
 
-    def ordinal_of(self, address: int) -> int:
-        kind = self.api.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
-        return int(_checked(self.api.cuPointerGetAttribute(kind, address)))
+    def allocate(self, size: int, stream: int) -> int:
+        """For the work that is queued on `stream` from now on."""
+        if self._pool is None:
+            return int(_checked(self.api.cuMemAlloc(size)))
+        return int(_checked(self.api.cuMemAllocFromPoolAsync(size, self._pool, stream)))
 
-    def allocate(self, size: int, pinned: bool) -> int:
-        return int(
-            _checked(self.api.cuMemHostAlloc(size, PORTABLE_AND_MAPPED) if pinned else self.api.cuMemAlloc(size))
-        )
+    def free(self, address: int, stream: int) -> None:
+        """Once the work on `stream` is done. A failure would be an earlier call's, which reports it."""
+        if self._pool is None:
+            self.api.cuMemFree(address)
+        else:
+            self.api.cuMemFreeAsync(address, stream)
 
-    def free(self, address: int, pinned: bool) -> None:
-        _checked(self.api.cuMemFreeHost(address) if pinned else self.api.cuMemFree(address))
+    def allocate_pinned(self, size: int) -> int:
+        return int(_checked(self.api.cuMemHostAlloc(size, PORTABLE_AND_MAPPED)))
+
+    def free_pinned(self, address: int) -> None:
+        _checked(self.api.cuMemFreeHost(address))
 
     def upload(self, to: int, source: int, size: int, stream: int) -> None:
         """Memory that is not pinned has been read when this returns."""
@@ -157,6 +160,9 @@ class Driver:
     def wait_for_stream(self, stream: int) -> None:
         _checked(self.api.cuStreamSynchronize(stream))
 
+    def wait_for_all(self) -> None:
+        _checked(self.api.cuCtxSynchronize())
+
     def wait_for_event(self, event: int) -> None:
         _checked(self.api.cuEventSynchronize(event))
 
@@ -169,15 +175,13 @@ class Driver:
 
             return gpu.ptx(kernel, *variant, self.capability)
 
-        return cached(kernel, ("ptx", variant, self.capability), build)
+        return cached(kernel, ("ptx", variant, self.capability, toolkit.versions()), build)
 
     def image(self, kernel: Kernel, variant: Variant) -> bytes:
         def build() -> bytes:
-            from opcli.kernels.compiler import gpu
+            return toolkit.link(self.ptx(kernel, variant), self.capability).image
 
-            return gpu.cubin(self.ptx(kernel, variant), self.capability)
-
-        return cached(kernel, ("cubin", variant, self.capability), build)
+        return cached(kernel, ("cubin", variant, self.capability, toolkit.versions()), build)
 
     def load(self, kernel: Kernel, variant: Variant, layout: str) -> Launch:
         """`layout` is the `struct` format of the parameters."""
@@ -195,29 +199,9 @@ class Driver:
         return run
 
     @cached_property
-    def _cupy(self) -> Any:
-        try:
-            with phase("compile"):
-                from cupy.cuda import Stream, cublas
-        except ImportError as error:
-            raise InputError(
-                "matrix products on a GPU need CuPy: install opcli with the extra [gpu] or [gpu-cu12]"
-            ) from error
-        return Stream, cublas
+    def _blas(self) -> Blas:
+        with phase("compile"):
+            return Blas()
 
     def multiply(self, product: Product, stream: int) -> None:
-        """A handle of opcli's own is in the default mode, which uses no TF32."""
-        streams, cublas = self._cupy
-        dtype, a, flip_a, b, flip_b, c, rows, columns, depth, beta = product
-        if not hasattr(self._blas, "handle"):
-            self._blas.handle = cublas.create()
-        gemm, real = (cublas.sgemm, ctypes.c_float) if dtype == "float32" else (cublas.dgemm, ctypes.c_double)
-        alpha = real(1)
-        scale = real(beta)
-        # CuPy sets the handle to its own current stream before each product, so ours must be that one.
-        with streams.from_external(_ForeignStream(stream)):
-            # cuBLAS is column-major, so it computes cᵀ = op(b)ᵀ·op(a)ᵀ.
-            gemm(
-                *(self._blas.handle, int(flip_b), int(flip_a), columns, rows, depth, ctypes.addressof(alpha)),
-                *(b, depth if flip_b else columns, a, rows if flip_a else depth, ctypes.addressof(scale), c, columns),
-            )
+        self._blas.multiply(product, stream)

@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from opcli.host import Shape
+from opcli.host import DType, Shape, is_bfloat16
 from opcli.kernels import Fault
-from opcli.kernels.gpu.card import PINNED, Allocation, Card, DeviceArray
-from opcli.kernels.gpu.driver import Product, Variant
+from opcli.kernels.gpu.card import Card, DeviceArray, Pinned, Stream
+from opcli.kernels.gpu.driver import Variant
+from opcli.kernels.gpu.products import Factor, Product
 from opcli.kernels.launch import Launcher
 from opcli.kernels.signature import Kernel, describe
 from opcli.kernels.tables import RowSums
@@ -43,9 +44,10 @@ def _flatten(args: tuple[Any, ...], values: list[Any], kinds: list[Any]) -> None
 class FaultCell:
     """Host memory in which a kernel notes a bad item, so that a good run copies nothing back."""
 
-    def __init__(self, card: Card) -> None:
-        self.memory = Allocation(card, 8, PINNED)
-        self.value = self.memory.on_host((1,), np.int64)
+    def __init__(self, memory: Pinned) -> None:
+        """It takes the first 8 bytes."""
+        self.memory = memory
+        self.value = memory.array(0, (1,), np.int64)
         self.value[0] = -1
 
     def check(self) -> None:
@@ -60,14 +62,13 @@ class StreamLauncher(Launcher):
 
     module = "cuda"
     panel_bytes = 256 << 20
-    array_type = DeviceArray
 
-    def __init__(self, card: Card, stream: int) -> None:
-        self.card = card
-        self.driver = card.driver
+    def __init__(self, stream: Stream, fault: FaultCell) -> None:
         self.stream = stream
-        with self.driver:
-            self.fault = FaultCell(card)
+        self.handle = stream.handle
+        self.card = stream.card
+        self.driver = stream.card.driver
+        self.fault = fault
         self.spans: list[tuple[int, int]] | None = None
         """If it is a list, it gets the two events around each launch."""
 
@@ -75,9 +76,9 @@ class StreamLauncher(Launcher):
     def _timed(self) -> Iterator[None]:
         start = self.card.event()
         stop = self.card.event()
-        self.driver.record(start, self.stream)
+        self.driver.record(start, self.handle)
         yield
-        self.driver.record(stop, self.stream)
+        self.driver.record(stop, self.handle)
         assert self.spans is not None
         self.spans.append((start, stop))
 
@@ -110,7 +111,7 @@ class StreamLauncher(Launcher):
                 kernel, Variant(tuple(map(describe, args)), lanes, threads), layout
             )
         teams = threads // team if apart or team <= driver.warp else 1
-        self._queue(launch, min(-(-items // teams), driver.most_blocks), team, teams, self.stream, values)
+        self._queue(launch, min(-(-items // teams), driver.most_blocks), team, teams, self.handle, values)
 
     def team_for(self, steps: int, most: int = 32) -> int:
         return min(1 << max(steps - 1, 0).bit_length(), most, self.driver.most_threads)
@@ -128,11 +129,11 @@ class StreamLauncher(Launcher):
         return misfit & -misfit
 
     def empty(self, shape: Shape, dtype: Any) -> DeviceArray:
-        return self.card.empty(shape, dtype, self.stream)
+        return self.stream.empty(shape, np.dtype(dtype))
 
     def clear(self, array: DeviceArray) -> DeviceArray:
         if size := array.nbytes:
-            self._queue(self.driver.clear, array.address, size, self.stream)
+            self._queue(self.driver.clear, array.address, size, self.handle)
         return array
 
     def zeros(self, shape: Shape, dtype: Any) -> DeviceArray:
@@ -140,10 +141,10 @@ class StreamLauncher(Launcher):
 
     def write(self, to: DeviceArray, array: Any) -> None:
         if array.size and type(array) is DeviceArray:
-            self._queue(self.driver.copy, to.address, array.address, array.nbytes, self.stream)
+            self._queue(self.driver.copy, to.address, array.address, array.nbytes, self.handle)
         elif array.size:
             array = np.ascontiguousarray(array)
-            self.driver.upload(to.address, array.ctypes.data, array.nbytes, self.stream)
+            self.driver.upload(to.address, array.ctypes.data, array.nbytes, self.handle)
 
     def put(self, array: Any) -> Any:
         if not isinstance(array, np.ndarray):
@@ -151,13 +152,27 @@ class StreamLauncher(Launcher):
         self.write(placed := self.empty(array.shape, array.dtype), array)
         return placed
 
+    def factor_type(self, a: DType, b: DType, computed: DType) -> DType:
+        """Tensor cores take two factors of one 16-bit type, and bfloat16 from compute capability 8 on."""
+        is_pair = a.itemsize == b.itemsize == 2 and is_bfloat16(a) == is_bfloat16(b)
+        return a if is_pair and (self.driver.capability >= (8, 0) or not is_bfloat16(a)) else computed
+
     def matmul(
-        self, a: Any, b: Any, out: Any, *, flip_a: bool = False, flip_b: bool = False, add: bool = False
+        self,
+        a: Any,
+        b: Any,
+        out: Any,
+        *,
+        flip_a: bool = False,
+        flip_b: bool = False,
+        add: bool = False,
+        scale: float = 1,
     ) -> None:
         if (depth := a.shape[not flip_a]) and out.size:
-            factors = a.address, flip_a, b.address, flip_b
-            product = Product(out.dtype.name, *factors, out.address, len(out), out.shape[1], depth, float(add))
-            self._queue(self.driver.multiply, product, self.stream)
+            factors = Factor(a.address, flip_a), Factor(b.address, flip_b)
+            sizes = len(out), out.shape[1], depth
+            product = Product(a.dtype.name, out.dtype.name, *factors, out.address, *sizes, scale, float(add))
+            self._queue(self.driver.multiply, product, self.handle)
         elif not add:
             self.clear(out)
 
@@ -167,13 +182,15 @@ class StreamLauncher(Launcher):
         return GroupedRowSums(self, rows, width, dtype)
 
     def wait(self) -> None:
-        self.driver.wait_for_stream(self.stream)
+        self.driver.wait_for_stream(self.handle)
         self.fault.check()
 
 
-def stream_of(card: Card, stream: int) -> StreamLauncher:
-    """Each thread keeps its own launchers, as each has a cell for faults."""
-    kept: dict[Any, StreamLauncher] = vars(_kept)
-    if (found := kept.get((card, stream))) is None:
-        found = kept[card, stream] = StreamLauncher(card, stream)
+def launcher_on(card: Card, handle: int, kind: type[Stream] = Stream) -> StreamLauncher:
+    """Each thread keeps its own launchers, and for each card one cell for their faults."""
+    kept: dict[Any, Any] = vars(_kept)
+    if (found := kept.get((card, handle, kind))) is None:
+        if card not in kept:
+            kept[card] = FaultCell(Pinned(card.driver, 8))
+        found = kept[card, handle, kind] = StreamLauncher(kind(card, handle), kept[card])
     return found

@@ -5,11 +5,13 @@ the picks are grouped by slot, with a counting sort, and a team adds a run of th
 has one owner. The runs of a busier one meet in float64, so that its sum does not drift.
 """
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from opcli.kernels import LANES
+from opcli.kernels.gpu.rows_in_use import find_rows
 from opcli.kernels.launch import Launcher
 from opcli.kernels.primitives import (
     Matrix,
@@ -27,7 +29,8 @@ from opcli.kernels.primitives import (
     team,
     type_of,
 )
-from opcli.kernels.tables import Picks
+from opcli.kernels.scalars import team_prefix
+from opcli.kernels.tables import FoundRows, Picks
 
 RUN = 32  # picks
 LOW = 0xFFFFFFFF
@@ -77,14 +80,9 @@ def reserve(item: int, slots: Matrix, groups: Groups) -> None:
     pick = item * team() + rank()
     slot = slots[pick] if pick < len(slots) else -1
     count = groups.counts[slot] if slot >= 0 and groups.ranks[pick] == 0 else 0
-    reached = own = count << 32 | (count + RUN - 1) // RUN
-    distance = 1
-    while distance < team():
-        below = exchange(reached, max(rank() - distance, 0))
-        reached += below if rank() >= distance else 0
-        distance <<= 1
-    base = atomic_add(groups.used, 0, 0, reached) if rank() == team() - 1 and reached else 0
-    start = exchange(base, team() - 1) + reached - own
+    below, in_all = team_prefix(count << 32 | (count + RUN - 1) // RUN)
+    base = atomic_add(groups.used, 0, 0, in_all) if rank() == 0 and in_all else 0
+    start = exchange(base, 0) + below
     if count:
         groups.places[slot, START] = start >> 32
         groups.places[slot, FIRST_RUN] = start & LOW
@@ -182,3 +180,23 @@ class GroupedRowSums:
 
     def finish(self) -> tuple[Any, Any]:
         return self.sums, self.bias
+
+
+class FoundRowSums:
+    """The sums of the rows in use alone, for a job of one block. Its picks name rows of the whole table."""
+
+    def __init__(self, gpu: Launcher, height: int, width: int, dtype: Any, further: Sequence[Any]) -> None:
+        """The rows in `further` count as used too. They are turned into slots in place, as those of the picks are."""
+        self._further = further
+        self._gpu = gpu
+        self._height = height
+        self._rows = gpu.empty((0,), np.int64)
+        self._sums = GroupedRowSums(gpu, 0, width, dtype)
+
+    def add(self, picks: Picks, keys: Any = None) -> None:
+        self._rows = find_rows(self._gpu, self._height, [picks.slots, *self._further])
+        self._sums = GroupedRowSums(self._gpu, len(self._rows), self._sums.sums.shape[1], self._sums.sums.dtype)
+        self._sums.add(picks)
+
+    def finish(self) -> tuple[Any, Any]:
+        return FoundRows(self._rows, self._sums.sums), FoundRows(self._rows, self._sums.bias)

@@ -11,7 +11,8 @@ import numpy as np
 from numba import cuda
 
 from opcli.host import arithmetic_dtype
-from opcli.kernels.gpu.driver import Driver, Launch, Product, Variant
+from opcli.kernels.gpu.driver import Driver, Launch, Variant
+from opcli.kernels.gpu.products import Factor, Product
 from opcli.kernels.signature import ArrayType, Kernel, Translator, TupleType
 
 
@@ -65,6 +66,9 @@ def _primitives(lanes: int) -> dict[str, Any]:
     def atomic_add(x: _Matrix, row: int, column: int, value: Any) -> Any:
         return cuda.atomic.add(x.values, (row, column), value)
 
+    def set_bit(words: _Matrix, position: int) -> None:
+        cuda.atomic.or_(words.values.view(np.uint32), (position >> 5, 0), 1 << (position & 31))
+
     def nothing(*args: Any) -> None:
         pass
 
@@ -74,7 +78,8 @@ def _primitives(lanes: int) -> dict[str, Any]:
         **dict.fromkeys(("prefetch", "prefetch_vector", "team_barrier"), nothing),
         **dict.fromkeys(("log1p", "log1p_unit"), np.log1p),
         **{"exp_nonpositive": np.exp, "expm1_nonpositive": np.expm1, "log": np.log, "where": np.where},
-        **{"any_of": np.any, "total": np.sum, "largest": np.max, "popcount": int.bit_count, "atomic_add": atomic_add},
+        **{"any_of": np.any, "total": np.sum, "largest": np.max, "atomic_add": atomic_add, "set_bit": set_bit},
+        "popcount": lambda bits: int(bits & 0xFFFFFFFF).bit_count(),
         "present": lambda x: getattr(x, "is_present", True),
         "type_of": lambda x: x.type,
         "until_aligned": lambda x, row, column: (
@@ -106,6 +111,7 @@ class Simulator(Driver):
     name = "simulator"
     memory = 1 << 40
     is_real = False
+    capability = 9, 0
     warp = block = most_threads = 1
     most_blocks = 2
 
@@ -116,15 +122,18 @@ class Simulator(Driver):
     def _nothing(self, *args: Any, **named: Any) -> Any:
         return None
 
-    __enter__ = __exit__ = follow = wait_for_stream = wait_for_event = _nothing
+    __enter__ = __exit__ = follow = wait_for_stream = wait_for_event = wait_for_all = _nothing
 
-    def allocate(self, size: int, pinned: bool) -> int:
+    def allocate(self, size: int, stream: int = 0) -> int:
         room = np.empty(size + 256, np.uint8)
         self._memory[address := room.ctypes.data + -room.ctypes.data % 256] = room
         return address
 
-    def free(self, address: int, pinned: bool) -> None:
+    def free(self, address: int, stream: int = 0) -> None:
         del self._memory[address]
+
+    allocate_pinned = allocate
+    free_pinned = free
 
     def copy(self, to: int, source: int, size: int, stream: int) -> None:
         ctypes.memmove(to, source, size)
@@ -175,13 +184,12 @@ class Simulator(Driver):
         return run
 
     def multiply(self, product: Product, stream: int) -> None:
-        multiply_on_host(product)
+        def matrix(factor: Factor, rows: int, columns: int) -> Any:
+            shape = (columns, rows) if factor.is_flipped else (rows, columns)
+            values = _view(factor.address, shape, product.factor_type).astype(product.dtype)
+            return values.T if factor.is_flipped else values
 
-
-def multiply_on_host(product: Product) -> None:
-    dtype, a, flip_a, b, flip_b, c, rows, columns, depth, beta = product
-    left = _view(a, (depth, rows), dtype).T if flip_a else _view(a, (rows, depth), dtype)
-    right = _view(b, (columns, depth), dtype).T if flip_b else _view(b, (depth, columns), dtype)
-    out = _view(c, (rows, columns), dtype)
-    with np.errstate(all="ignore"):
-        out[...] = left @ right + out if beta else left @ right
+        out = _view(product.c, (product.rows, product.columns), product.dtype)
+        with np.errstate(all="ignore"):
+            found = matrix(product.a, product.rows, product.depth) @ matrix(product.b, product.depth, product.columns)
+            out[...] = product.alpha * found + (out if product.beta else 0)

@@ -2,8 +2,6 @@
 
 import math
 
-import numpy as np
-
 from opcli.kernels import LANES
 from opcli.kernels.launch import Launcher
 from opcli.kernels.primitives import (
@@ -21,7 +19,7 @@ from opcli.kernels.primitives import (
     type_of,
     where,
 )
-from opcli.kernels.scalars import team_sum, tol, tol_vector
+from opcli.kernels.scalars import for_sums, team_sum, tol, tol_vector
 from opcli.kernels.targets import Targets, counts
 from opcli.ops.cross_entropy import MOST_PROBABLE
 from opcli.ops.job import Block, Pass
@@ -72,7 +70,7 @@ def soft(i: int, x: Matrix, weights: Matrix, targets: Targets, strict: bool, dy:
     """`out` is the loss, or with `dy` the gradient."""
     live = counts(targets, i)
     bad = False
-    loss = cast(cast(0, x), np.float64)
+    loss = for_sums(cast(0, x))
     for c in range(rank() * LANES, x.shape[1], team() * LANES):
         p, weight = (load(x, i, c, 1), load(weights, i, c)) if live else (cast(1, x), cast(0, x))
         bad |= any_of(weight < 0) or (strict and any_of((p < 0) | (p > MOST_PROBABLE)))
@@ -80,7 +78,7 @@ def soft(i: int, x: Matrix, weights: Matrix, targets: Targets, strict: bool, dy:
             pull = weight * (dy[i, 0] if live else 0)
             store(out, i, c, where(pull == 0, 0, -tol_vector(pull / p)))
         else:
-            loss -= cast(weight * tol_vector(log(p)), np.float64)
+            loss -= for_sums(weight * tol_vector(log(p)))
     if not present(dy):
         value = team_sum(total(loss))
         if rank() == 0:

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opcli.kernels import LANES, native
+from opcli.kernels import native
 from opcli.kernels.launch import Threads
-from opcli.kernels.primitives import Matrix, load, present, store
+from opcli.kernels.primitives import Matrix, present
 from opcli.kernels.row_sums import make_key
-from opcli.kernels.tables import Picks, RowIndex
+from opcli.kernels.tables import FoundRows, Picks, RowIndex
 from opcli.ops.embedding_pool import gradient
-from opcli.ops.job import Block, FoundRows
+from opcli.ops.job import Block
 from opcli.ops.plan import Plan
 from opcli.ops.sequence_pool.cpu import Census, Forward, Launch, launch_for
 from opcli.ops.sequence_pool.passes import NEAR, NOWHERE
@@ -52,11 +52,6 @@ def find_runs(start: int, stop: int, keys: Matrix, picks: Picks, runs: Runs) -> 
     return count
 
 
-def place_row(k: int, rows: Matrix, sums: Matrix, dense: Matrix) -> None:
-    for c in range(0, sums.shape[1], LANES):
-        store(dense, rows[k], c, load(sums, k, c))
-
-
 def _launch(plan: Plan) -> Launch:
     return launch_for(plan, is_max=False)
 
@@ -84,12 +79,4 @@ class Gradient(gradient.Gradient):
         self.plan.kept[_launch].run(cpu, rows, cut, SUM, Pooled(sums))
 
     def finish(self) -> dict[str, Any]:
-        if self.found is None:
-            return super().finish()
-        if self.plan.attrs["is_sparse"]:
-            return {"W@GRAD": self.found}
-        slot = self.plan.outputs["W@GRAD"]
-        rows, sums = self.found
-        dense = self.launcher.zeros(slot.shape, slot.dtype)
-        self.launcher.run(place_row, len(rows), 2 * sums[:1].nbytes + 64, rows, sums, dense)
-        return {"W@GRAD": dense}
+        return super().finish() if self.found is None else {"W@GRAD": self.found}

@@ -11,7 +11,7 @@ from opcli.kernels.tables import Picks, RowSums
 from opcli.ops.job import Block
 from opcli.ops.sequence_pool import ROOTS
 from opcli.ops.sequence_pool.passes import Pooling
-from opcli.ops.sequence_pool.rows import BAD, Cut, Rows, divisor, length, source, span
+from opcli.ops.sequence_pool.rows import BAD, Cut, Rows, divisor, has_bad_offsets, length, source, span
 
 TILE = 256  # rows
 
@@ -20,9 +20,9 @@ def assign(item: int, rows: Rows, cut: Cut, roots: int, picks: Picks, dy: Matrix
     """Write each row's term of the table's gradient, and the gradient of its weight."""
     s, begin, end = span(cut, item)
     real = type_of(dy)
-    bad = False
+    bad = has_bad_offsets(cut, item)
     if s < 0:
-        return False
+        return bad
     share = real(1) / divisor(real(length(cut, s)), roots, real(1))
     for r in range(begin + rank(), end, team()):
         slot = source(rows, r)

@@ -16,6 +16,7 @@ def head(rng: Rng, rows: int, width: int, classes: int) -> tuple[Tensors, Attrs]
 WORKLOADS = (
     Workload("wide", head, {"rows": 768, "width": 512, "classes": 32_000}),
     Workload("narrow", head, {"rows": 1536, "width": 48, "classes": 100_000}),
+    Workload("half", head, {"rows": 512, "width": 1024, "classes": 32_000}, "bfloat16"),
 )
 
 

@@ -99,14 +99,14 @@ def guess_at_label(i: int, x: Matrix, w: Matrix, first: int, labels: Any, head: 
             terms = load(x, i, c) * cast(load(w, row, c), x)
             sums += terms
             sizes += abs(terms)
-        slack = team_sum(total(sizes)) * (2.0**-23 if x.itemsize == 4 else 2.0**-52)
+        slack = team_sum(total(sizes)) * (2.0**-52 if x.itemsize == 8 else 2.0**-23)
         value = type_of(x)(team_sum(total(sums)) - (slack if head.scale > 0 else -slack))
         if rank() == 0:
             guesses[i, 0] = value + type_of(x)(head.bias[0, row]) if present(head.bias) else value
 
 
-def slopes(i: int, panel: Panel, is_whole: bool, is_folded: bool, dy: Matrix) -> None:
-    """The products become their gradient."""
+def slopes(i: int, panel: Panel, is_whole: bool, is_folded: bool, dy: Matrix, dz: Matrix) -> None:
+    """The gradient of the products. `dz` may be those products."""
     z = panel.z
     head = panel.head
     if is_whole:
@@ -118,17 +118,17 @@ def slopes(i: int, panel: Panel, is_whole: bool, is_folded: bool, dy: Matrix) ->
     scale = dy[panel.rows[i], 0] / (1 + rest)
     moved = dy[panel.rows[i], 0] * panel.smoothing  # from the label to all the classes
     if head.cap == 0:
-        scaled_softmax(z, i, top, scale * head.scale, moved * head.scale / panel.classes, z)
+        scaled_softmax(z, i, top, scale * head.scale, moved * head.scale / panel.classes, dz)
     else:
         for c in range(rank() * LANES, z.shape[1], team() * LANES):
             logits = load(z, i, c, top)
-            store(z, i, c, through_head(exp_nonpositive(logits - top) * scale - moved / panel.classes, logits, head))
+            store(dz, i, c, through_head(exp_nonpositive(logits - top) * scale - moved / panel.classes, logits, head))
     team_barrier()  # so that no thread's softmax overwrites the label's entry
     column = panel.labels[panel.rows[i], 0] - panel.first
     if rank() == 0 and 0 <= column < z.shape[1]:
         logit = panel.state[i, AT_LABEL]
         plain = (math.expm1(logit - top) - rest) * scale  # softmax − 1, without cancelling
-        z[i, column] = through_head(plain + moved - moved / panel.classes, logit, head)
+        dz[i, column] = through_head(plain + moved - moved / panel.classes, logit, head)
 
 
 def write_loss(i: int, places: Matrix, state: Matrix, smoothing: float, loss: Matrix) -> None:
@@ -211,10 +211,10 @@ class Forward(Sweeps):
 
 
 class Gradient(Sweeps, linear.Gradient):
-    def slopes(self, block: Block, tile: Tile, stage: Stage) -> None:
+    def slopes(self, block: Block, tile: Tile, stage: Stage, dy: Any, dz: Any) -> None:
         panel = self.panel(block, tile)
-        args = panel, stage is Stage.NOTHING, stage is Stage.FOLDED, block["Loss@GRAD"]
-        run_softmax(self.launcher, slopes, (panel.z, panel.z), *args, also=(panel.head.bias,))
+        args = panel, stage is Stage.NOTHING, stage is Stage.FOLDED, dy, dz
+        run_softmax(self.launcher, slopes, (panel.z, dz), *args, also=(panel.head.bias,))
 
     def __call__(self, block: Block) -> None:
         places = self.start(block)

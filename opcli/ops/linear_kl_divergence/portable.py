@@ -51,8 +51,8 @@ def fold(i: int, panels: Panels) -> None:
     _folded(i, panels)
 
 
-def slopes(i: int, panels: Panels, is_whole: bool, is_folded: bool, rows: Matrix, dy: Matrix) -> None:
-    """The products in `z` become their gradient. `rows` has the block's row for each."""
+def slopes(i: int, panels: Panels, is_whole: bool, is_folded: bool, rows: Matrix, dy: Matrix, dz: Matrix) -> None:
+    """The gradient of the products in `z`, which `dz` may be. `rows` has the block's row for each."""
     z = panels.z
     if not is_folded:
         finish_logits(i, z, panels.head)
@@ -60,7 +60,7 @@ def slopes(i: int, panels: Panels, is_whole: bool, is_folded: bool, rows: Matrix
     summary = _folded(i, panels) if is_whole else _kept(panels.state, i)
     for c in range(rank() * LANES, z.shape[1], team() * LANES):
         logits = load(z, i, c, summary[0][1])
-        store(z, i, c, through_head(slopes_at(logits, panels.t, i, c, summary, dy[rows[i], 0]), logits, panels.head))
+        store(dz, i, c, through_head(slopes_at(logits, panels.t, i, c, summary, dy[rows[i], 0]), logits, panels.head))
 
 
 def write_results(i: int, places: Matrix, state: Matrix, loss: Matrix, same_top: Matrix) -> None:
@@ -75,11 +75,11 @@ class Sweeps(linear.Sweeps):
         self.state = self.launcher.empty((len(rows), STATE), np.float64)
         return self.gather_rows(block, rows)
 
-    def launch(self, kernel: Any, tile: Tile, *args: Any) -> None:
+    def launch(self, kernel: Any, tile: Tile, *args: Any, written: Any = None) -> None:
         z, t = tile.products
         head, target_head = tile.classes.heads
         panels = Panels(z, t, head, target_head, tile.classes.first, self.state[tile.rows])
-        run_softmax(self.launcher, kernel, (z, t), panels, *args, also=(head.bias, target_head.bias))
+        run_softmax(self.launcher, kernel, (z, t), panels, *args, also=(head.bias, target_head.bias, written))
 
     def fold(self, block: Block, tile: Tile) -> None:
         self.launch(fold, tile)
@@ -96,9 +96,9 @@ class Forward(Sweeps):
 
 
 class Gradient(Sweeps, linear.Gradient):
-    def slopes(self, block: Block, tile: Tile, stage: Stage) -> None:
+    def slopes(self, block: Block, tile: Tile, stage: Stage, dy: Any, dz: Any) -> None:
         done = stage is Stage.NOTHING, stage is Stage.FOLDED
-        self.launch(slopes, tile, *done, self.rows[tile.rows], block["Loss@GRAD"])
+        self.launch(slopes, tile, *done, self.rows[tile.rows], dy, dz, written=dz)
 
     def __call__(self, block: Block) -> None:
         places = self.start(block)

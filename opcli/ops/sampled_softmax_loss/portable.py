@@ -30,7 +30,7 @@ from opcli.kernels.primitives import (
 from opcli.kernels.sampler import as_columns, draw, expected_counts, is_label
 from opcli.kernels.scalars import team_sum, tol, tol_vector
 from opcli.kernels.softmax import Slopes, run_softmax, softmax_gradient, softmax_loss
-from opcli.kernels.tables import Picks, RowIndex, gather, locate, row_index
+from opcli.kernels.tables import FoundRows, Picks, RowIndex, gather, locate, row_index
 from opcli.kernels.targets import BAD, Targets, counted_labels, counts
 from opcli.ops.job import Block, Pass
 from opcli.ops.sampling import hit_penalty, sample_of
@@ -159,7 +159,8 @@ class InPanels(Pass[Launcher]):
         shift = launcher.put(-listed.log_q)
         if "Bias" in block:
             launcher.run(add_bias, columns, 64, block["Bias"], slots, shift)
-        self.sampled = gather(launcher, block["W"], plan.dtype, slots)
+        factors = plan.dtype if plan.grad else launcher.factor_type(block["X"].dtype, block["W"].dtype, plan.dtype)
+        self.sampled = gather(launcher, block["W"], factors, slots)
         index = row_index(launcher, held, plan["K"])
         on_device = slots.reshape(1, -1) if held is None else launcher.put(listed.classes)
         self.model = Model(block["W"], block.get("Bias"), index, on_device, shift, hit_penalty(plan))
@@ -173,9 +174,10 @@ class InPanels(Pass[Launcher]):
         log_q = expected_counts(launcher, self.law, labels, dtype)[1]
         for rows in panels.spans(len(labels), panels.panel_rows(launcher, len(self.sampled) + self.plan["D"], dtype)):
             targets = Targets(labels[rows], ignored)
-            x = gather(launcher, block["X"][rows], dtype, None, targets)
+            x = gather(launcher, block["X"][rows], self.sampled.dtype, None, targets)
             columns = launcher.empty(targets.labels.shape, np.int64)
-            yield rows, Panel(x, targets, log_q[rows], panels.logits(launcher, x, self.sampled), slots[rows], columns)
+            z = panels.logits(launcher, x, self.sampled, dtype)
+            yield rows, Panel(x, targets, log_q[rows], z, slots[rows], columns)
 
 
 class Forward(InPanels):
@@ -192,8 +194,10 @@ class Gradient(InPanels):
 
     def prepare(self) -> None:
         self.is_summing = "W@GRAD" in self.plan.outputs or "Bias@GRAD" in self.plan.outputs
+        self.listed_slots: list[Any] = []
+        """The slots of the sampled rows among the sums, on the device, once they are known."""
         if self.is_summing:
-            self.sums = self.row_sums("W")
+            self.sums = self.row_sums("W", self.listed_slots)
 
     def _add_listed(self, panel: Panel) -> None:
         launcher = self.launcher
@@ -222,14 +226,16 @@ class Gradient(InPanels):
             if self.is_summing:
                 self._add_listed(panel)
         if self.is_summing:
+            self.listed_slots[:] = self.listed_slots or [launcher.put(self.slots)]
             self.sums.add(Picks(slots, at_labels, block["X"]))
 
     def finish(self) -> dict[str, Any]:
         if not self.is_summing:
             return {}
         launcher = self.launcher
-        dw, dbias = self.sums.finish()
+        gradients = self.sums.finish()
+        dw, dbias = (each.values if type(each) is FoundRows else each for each in gradients)
         if self.listed is not None:
-            args = launcher.put(np.argsort(self.slots, kind="stable")), launcher.put(self.slots), self.listed, dw, dbias
+            args = launcher.put(np.argsort(self.slots, kind="stable")), *self.listed_slots, self.listed, dw, dbias
             launcher.run(deliver, len(self.slots), 20 * dw.shape[1], *args, team=launcher.team_for(dw.shape[1]))
-        return {"W@GRAD": dw, "Bias@GRAD": dbias}
+        return dict(zip(("W@GRAD", "Bias@GRAD"), gradients, strict=True))

@@ -79,13 +79,14 @@ def pooling(specs: Specs, counted_from: tuple[str, ...]) -> Inferred:
     normalizes = specs.attrs["normalize"]
     omitted = (() if is_max else ("MaxIndex",)) + (() if normalizes else ("Norm",))
     if counted_from and specs.attrs["pooltype"] in ROOTS and not specs.grad:
-        return Inferred(omitted=omitted)
+        return Inferred(omitted=omitted, checks_offsets=True)
     return Inferred(
         dtypes={"MaxIndex": specs.row_type},
         omitted=omitted,
         before=(Node("Census", counted_from, (CENSUS.name,)),) if counted_from else (),
         temporaries=(CENSUS,) if counted_from else (),
         needs=(("MaxIndex",) if is_max else ()) + (("Out", "Norm") if normalizes else ()),
+        checks_offsets=specs.attrs["pooltype"] in ROOTS or (is_max and not specs.grad),
         merge=None if normalizes else merge,
     )
 

@@ -1,7 +1,8 @@
 """sequence-pool on the GPU.
 
 A thread has one vector of columns of a short sequence or of a piece. Neighbouring threads read neighbouring
-columns, and narrow sequences share a warp. No thread walks more than TILE rows.
+columns, and narrow sequences share a warp. No thread walks more than TILE rows, but in a small job: one launch
+is quicker there than two.
 """
 
 import math
@@ -14,11 +15,25 @@ from opcli.kernels.primitives import Matrix, Vector, cast, load, present, rank, 
 from opcli.ops.job import Block
 from opcli.ops.plan import Plan
 from opcli.ops.sequence_pool import ROOTS, passes
-from opcli.ops.sequence_pool.passes import Census
-from opcli.ops.sequence_pool.rows import BAD, Cut, Pooled, Rows, Rule, claim, divisor, end_row, length, source, span
+from opcli.ops.sequence_pool.passes import NOWHERE, Census
+from opcli.ops.sequence_pool.rows import (
+    BAD,
+    Cut,
+    Pooled,
+    Rows,
+    Rule,
+    claim,
+    divisor,
+    end_row,
+    has_bad_offsets,
+    length,
+    source,
+    span,
+)
 
 __all__ = ["Census", "Forward", "Gradient"]
 TILE = 128  # rows
+SMALL_JOB = 4096  # rows
 
 
 def _fetch(rows: Rows, r: int, end: int, c: int, nothing: Vector) -> tuple[Vector, bool]:
@@ -32,7 +47,7 @@ def _fetch(rows: Rows, r: int, end: int, c: int, nothing: Vector) -> tuple[Vecto
 def add(item: int, rows: Rows, cut: Cut, rule: Rule, out: Pooled, pieces: Pooled) -> bool:
     s, begin, end = claim(cut, item, pieces.owners)
     real = type_of(out.values)
-    bad = False
+    bad = has_bad_offsets(cut, item)
     for c in range(rank() * LANES, out.values.shape[1] if s >= 0 else 0, team() * LANES):
         total = zero = cast(0, out.values)
         for r in range(begin, end, 4):  # four loads in flight
@@ -58,7 +73,7 @@ def _higher(best: Vector, place: Vector, value: Vector, r: int, nan_wins: bool) 
 
 def maximum(item: int, rows: Rows, cut: Cut, rule: Rule, out: Pooled, pieces: Pooled) -> bool:
     s, begin, end = claim(cut, item, pieces.owners)
-    bad = False
+    bad = has_bad_offsets(cut, item)
     for c in range(rank() * LANES, out.values.shape[1] if s >= 0 else 0, team() * LANES):
         head = end_row(cut, s, False) - cut.first
         least = cast(-math.inf, out.values)
@@ -86,13 +101,14 @@ def maximum(item: int, rows: Rows, cut: Cut, rule: Rule, out: Pooled, pieces: Po
     return bad
 
 
-def spread(item: int, mask: Matrix, cut: Cut, roots: int, dy: Matrix, dx: Matrix) -> None:
+def spread(item: int, mask: Matrix, cut: Cut, roots: int, dy: Matrix, dx: Matrix) -> bool:
     s, begin, end = span(cut, item)
     real = type_of(dx)
     for c in range(rank() * LANES, dx.shape[1] if s >= 0 else 0, team() * LANES):
         slope = load(dy, s, c) / divisor(real(length(cut, s)), roots, real(1))
         for r in range(begin, end):
             store(dx, r, c, cast(0, dx) if present(mask) and mask[r, 0] == 0 else slope)
+    return has_bad_offsets(cut, item)
 
 
 def _shape_of_teams(launcher: Any, *arrays: Any) -> dict[str, Any]:
@@ -106,6 +122,11 @@ class Forward(passes.Forward):
     @staticmethod
     def tiling(plan: Plan) -> tuple[int, int]:
         return TILE, TILE
+
+    def cut(self, block: Block, tile: int = 1, longest: int = NOWHERE) -> Cut:
+        cut = super().cut(block, tile, longest)
+        is_small = cut.is_whole and cut.rows <= min(SMALL_JOB, TILE // 2 * len(block.sequences))
+        return Cut(cut.offsets, 0, cut.rows, cut.census, tile, NOWHERE, 0, True) if is_small else cut
 
     def reduce(self, rows: Rows, cut: Cut, rule: Rule, out: Pooled, pieces: Pooled) -> None:
         teams = _shape_of_teams(self.launcher, out.values, rows.values, out.chosen)

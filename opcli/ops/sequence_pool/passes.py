@@ -1,18 +1,18 @@
 """The passes of pooling, with the kernels that both devices run alike. Each device adds those that read every row."""
 
-import math
 from typing import Any
 
 import numpy as np
 
 from opcli.kernels import LANES
 from opcli.kernels.launch import Launcher
-from opcli.kernels.primitives import Matrix, cast, exchange, load, prefetch, present, rank, store, team, type_of
+from opcli.kernels.primitives import Matrix, cast, load, prefetch, present, rank, store, team
 from opcli.kernels.scalars import team_max, team_sum
 from opcli.kernels.tables import RowIndex, gather, row_index
 from opcli.ops.job import Block, Pass
 from opcli.ops.plan import Plan
 from opcli.ops.sequence_pool import ROOTS
+from opcli.ops.sequence_pool.merge import merge_pieces
 from opcli.ops.sequence_pool.norms import before_norm, normalize
 from opcli.ops.sequence_pool.rows import (
     BAD,
@@ -25,9 +25,7 @@ from opcli.ops.sequence_pool.rows import (
     Rows,
     Rule,
     bounds,
-    divisor,
     end_row,
-    length,
     source,
 )
 
@@ -76,72 +74,6 @@ def pick(s: int, rows: Rows, cut: Cut, last: bool, pad: float, carried: Matrix, 
         else:
             store(out, s, c, cast(load(carried, 0, c), out) if present(carried) and chosen >= 0 else cast(pad, out))
     return row == BAD
-
-
-def _pieces(cut: Cut, owners: Matrix, slot: int) -> tuple[int, int]:
-    """The sequence whose first piece in the block is in `slot`, or −1; and the number of its pieces."""
-    s = owners[slot] + 0
-    if s < 0:
-        return -1, 0
-    begin, end = bounds(cut, s)
-    return s if begin >= (slot >> 1) * cut.tile else -1, (end - 1) // cut.tile - (slot >> 1) + 1
-
-
-def _slot_of(first: int, piece: int) -> int:
-    return first if piece == 0 else (first & -2) + 2 * piece
-
-
-def merge_sums(item: int, cut: Cut, rule: Rule, pieces: Pooled, carries: Any, out: Pooled, step: int) -> None:
-    """Over the slots, and in each over `step` ranges of columns. `carries` is what comes in, and what goes on."""
-    slot = item // step
-    before, after = carries
-    s, count = _pieces(cut, pieces.owners, slot)
-    for c in range(item % step, out.values.shape[1] if s >= 0 else 0, step):
-        total = 0.0
-        for piece in range(rank(), count, team()):
-            total += pieces.values[_slot_of(slot, piece), c]
-        total = team_sum(total) + (before.values[0, c] if present(before.values) and s == 0 else 0.0)
-        if rank() == 0:
-            rows = length(cut, s)
-            out.values[s, c] = total / divisor(float(rows), rule.roots, 1.0) if rows else rule.pad
-            if present(after.values) and s == len(out.values) - 1:
-                after.values[0, c] = total
-
-
-def _better(value: Any, row: int, other: Any, other_row: int) -> tuple[Any, int]:
-    """A NaN wins, and the lower row on a tie. A row of −1 stands for nothing."""
-    tied = value == other or (value != value and other != other)
-    wins = other_row < row if tied else other > value or other != other
-    return (other, other_row) if row < 0 or (other_row >= 0 and wins) else (value, row)
-
-
-def merge_maxima(item: int, cut: Cut, rule: Rule, pieces: Pooled, carries: Any, out: Pooled, step: int) -> None:
-    """As `merge_sums`, for maxima and their rows."""
-    slot = item // step
-    before, after = carries
-    real = type_of(out.values)
-    s, count = _pieces(cut, pieces.owners, slot)
-    for c in range(item % step, out.values.shape[1] if s >= 0 else 0, step):
-        best = real(-math.inf)
-        row = -1
-        if present(before.values) and s == 0:
-            best = real(before.values[0, c])
-            row = before.chosen[0, c] + 0
-        for piece in range(rank(), count, team()):
-            best, row = _better(
-                best, row, pieces.values[_slot_of(slot, piece), c], pieces.chosen[_slot_of(slot, piece), c]
-            )
-        distance = team() >> 1
-        while distance:
-            best, row = _better(best, row, exchange(best, rank() ^ distance), exchange(row, rank() ^ distance))
-            distance >>= 1
-        if rank() == 0:
-            out.values[s, c] = best if length(cut, s) else real(rule.pad)
-            if present(out.chosen):
-                out.chosen[s, c] = row if row >= 0 else end_row(cut, s, False)
-            if present(after.values) and s == len(out.values) - 1:
-                after.values[0, c] = best
-                after.chosen[0, c] = row
 
 
 def route(s: int, rows: Rows, cut: Cut, index: Matrix, last: bool, dy: Matrix, dx: Matrix) -> bool:
@@ -195,7 +127,8 @@ class Pooling(Pass[Any]):
         rows = len(block.rows)
         has_pieces = longest != NOWHERE and (rows > longest or block.continued or block.unfinished)
         slots = 2 * -(-rows // tile) if has_pieces else 0
-        return Cut(block.offsets, block.rows.start, rows, block.get("Census"), tile, longest, slots)
+        is_whole = rows == self.job.rows and len(block.sequences) == self.job.sequences
+        return Cut(block.offsets, block.rows.start, rows, block.get("Census"), tile, longest, slots, is_whole)
 
     def carry(self, block: Block, results: Any) -> None:
         """Keep the last row of `results` if its sequence goes on."""
@@ -303,7 +236,4 @@ class Forward(Pooling):
         before = self.carried or NOT_POOLED
         self.carried = room(1, np.float64) if block.unfinished else NOT_POOLED
         self.reduce(self.rows(block), cut, rule, out, pieces)
-        size = launcher.team_for(cut.slots // 16)
-        step = max(min(width, (1 << 21) // (cut.slots * size)), 1) if size > 1 else 1
-        args = cut, rule, pieces, (before, self.carried), out, step
-        launcher.run(merge_maxima if is_max else merge_sums, cut.slots * step, 8 * width, *args, team=size)
+        merge_pieces(launcher, cut, rule, pieces, (before, self.carried), out)

@@ -44,6 +44,8 @@ class Cut(NamedTuple):
     """The rows of the longest sequence that is not cut into pieces."""
     slots: int
     """Items below this are slots for pieces, and the others are the sequences."""
+    is_whole: bool = False
+    """The block has all the job's rows and sequences."""
 
 
 class Pooled(NamedTuple):
@@ -80,6 +82,15 @@ def bounds(cut: Cut, s: int) -> tuple[int, int]:
     """A sequence's rows in the block. Any offsets give rows inside it: a GPU runs this while they are checked."""
     begin = min(max(cut.offsets[s] - cut.first, 0), cut.rows)
     return begin, min(max(cut.offsets[s + 1] - cut.first, begin), cut.rows)
+
+
+def has_bad_offsets(cut: Cut, item: int) -> bool:
+    """Whether the item is a sequence whose offsets fall; or, if the block is the whole job, that do not cover it."""
+    s = item - cut.slots
+    if s < 0:
+        return False
+    is_outside = (s == 0 and cut.offsets[0] != 0) or (s == len(cut.offsets) - 2 and cut.offsets[s + 1] != cut.rows)
+    return cut.offsets[s + 1] < cut.offsets[s] or (cut.is_whole and is_outside)
 
 
 def is_in_pieces(cut: Cut, s: int) -> bool:

@@ -3,8 +3,6 @@
 import math
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from opcli.kernels import LANES
 from opcli.kernels.launch import Launcher
 from opcli.kernels.primitives import (
@@ -22,7 +20,7 @@ from opcli.kernels.primitives import (
     where,
 )
 from opcli.kernels.ranking import NO_TALLY, Metrics, tallied, write_metrics
-from opcli.kernels.scalars import team_sum
+from opcli.kernels.scalars import for_sums, team_sum
 from opcli.kernels.softmax import (
     Slopes,
     clear,
@@ -46,8 +44,8 @@ class Soft(NamedTuple):
 
 
 def _weights(soft: Soft, i: int, c: int) -> Vector:
-    """In float64. Past the end of the row they are 0."""
-    given = cast(load(soft.weights, i, c), np.float64)
+    """Past the end of the row they are 0."""
+    given = for_sums(load(soft.weights, i, c))
     if soft.smoothing == 0:
         return given
     width = soft.weights.shape[1]
@@ -61,12 +59,12 @@ def soft_loss(i: int, x: Matrix, soft: Soft, targets: Targets, loss: Matrix) -> 
     bad = False
     if counts(targets, i):
         top, rest = summary(x, i)
-        terms = cast(cast(0, x), np.float64)
+        terms = for_sums(cast(0, x))
         log_sum = math.log1p(rest)
         for c in range(rank() * LANES, x.shape[1], team() * LANES):
             bad |= any_of(load(soft.weights, i, c) < 0)
             weight = _weights(soft, i, c)
-            below = top - cast(load(x, i, c), np.float64)
+            below = top - for_sums(load(x, i, c))
             terms += where(weight == 0, 0, weight * (below + log_sum))
         value = team_sum(total(terms))
     if rank() == 0:
@@ -80,7 +78,7 @@ def soft_gradient(i: int, x: Matrix, soft: Soft, targets: Targets, compat: bool,
         clear(dx, i)
         return False
     top, rest = summary(x, i)
-    sums = cast(cast(0, x), np.float64)
+    sums = for_sums(cast(0, x))
     bad = False
     for c in range(rank() * LANES, x.shape[1], team() * LANES):
         bad |= any_of(load(soft.weights, i, c) < 0)
@@ -89,7 +87,7 @@ def soft_gradient(i: int, x: Matrix, soft: Soft, targets: Targets, compat: bool,
     for c in range(rank() * LANES, x.shape[1], team() * LANES):
         # softmax·mass − weight, in an order that does not cancel where both are nearly 1
         weight = _weights(soft, i, c)
-        share = cast(exp_nonpositive(load(x, i, c, top) - top), np.float64) * mass
+        share = for_sums(exp_nonpositive(load(x, i, c, top) - top)) * mass
         store(dx, i, c, (share - weight - weight * rest) * (dy[i, 0] / (1.0 + rest)))
     return bad
 

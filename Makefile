@@ -5,7 +5,7 @@ FLOORS ?= .venv-floors
 TORCH_FLOOR ?= .venv-torch
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-thorough test-floors test-torch-floor lint gpu-check clean
+.PHONY: demo test test-gpu test-thorough test-floors test-torch-floor lint gpu-check clean
 
 demo: $(VENV)/.installed
 	mkdir -p out
@@ -14,6 +14,10 @@ demo: $(VENV)/.installed
 
 test: $(VENV)/.installed-test
 	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal -m "not thorough"
+
+# Below NVIDIA's libraries these put a stub, which stays loaded.
+test-gpu: $(VENV)/.installed-test
+	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal tests/gpu
 
 test-thorough: $(VENV)/.installed-test
 	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal -m thorough

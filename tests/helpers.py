@@ -224,13 +224,13 @@ def conformance_runs(module="cpu", keep=lambda each: True):
             yield pytest.param(each, id=f"{operator.name}:{each.name}{':compat' * each.compat}")
 
 
-def assert_conforms(problem, grad, actual):
+def assert_conforms(problem, grad, actual, rounds=False):
     """The reference's tensors and no others, each entry within a third of what a port is allowed.
 
-    16-bit inputs get no more than float32 ones, as the kernels round nothing to 16 bits.
+    16-bit inputs get no more than float32 ones, unless a kernel `rounds` to 16 bits.
     """
     expected = reference(problem, grad)
-    allowed = tolerances(problem.as_type("float32") if result_type(problem) == "f4" else problem, grad)
+    allowed = tolerances(problem.as_type("float32") if result_type(problem) == "f4" and not rounds else problem, grad)
     assert set(actual) == set(expected)
     for name, want in expected.items():
         got = np.asarray(actual[name])

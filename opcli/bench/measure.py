@@ -161,7 +161,7 @@ class Contest:
             return opcli.run(operator.name, given, **options)
 
         with Clock() as clock:
-            row.problem = verify.check(problem, grad, lambda changed: run(tensors | rig.place(changed)))
+            row.problem = verify.check(problem, grad, lambda changed: run(tensors | rig.place(changed)), self.device)
             results = run(tensors)
             call = partial(run, tensors)
         row.compile_seconds = clock.seconds["compile"]

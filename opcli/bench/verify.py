@@ -6,13 +6,14 @@ reference gives the whole of a table's gradient too.
 """
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from opcli.checks.problem import Problem, dense, excerpt, sequences_in
 from opcli.checks.reference import reference
-from opcli.checks.tolerance import Tolerance, compare_tensors
+from opcli.checks.tolerance import RTOLS, Tolerance, compare_tensors
 from opcli.engine.run.blocks import Bound
 from opcli.host import Array
 from opcli.ops.case import Tensors
@@ -23,9 +24,16 @@ ROWS = 256  # about, at each end
 ENTRIES = 1 << 21  # about, at each end
 
 
-def difference(name: str, actual: Array, expected: Array, rtol: float | None = None) -> str:
-    verdict = compare_tensors(name, ArraySource(name, actual), ArraySource(name, expected), Tolerance(rtol))
+def difference(name: str, actual: Array, expected: Array, rtol: float | None = None, each: Array | None = None) -> str:
+    tolerance = Tolerance(rtol, each=None if each is None else ArraySource(name, each))
+    verdict = compare_tensors(name, ArraySource(name, actual), ArraySource(name, expected), tolerance)
     return "" if verdict.passed else f"{name}: {verdict.explanation()}"
+
+
+def _rounded_difference(name: str, actual: Array, expected: Array) -> str:
+    """For a product of slopes that were rounded to 16 bits. An entry is off by a share of its row's largest."""
+    largest = np.abs(expected).max(-1 if expected.shape[-1] > 1 else None, keepdims=True, initial=0)
+    return difference(name, actual, expected, each=np.broadcast_to(RTOLS[2] * largest, expected.shape))
 
 
 def _ends(bound: Bound) -> Iterator[range]:
@@ -48,11 +56,13 @@ def _part(array: Any, rows: int, span: range) -> Any:
     return array.reshape(rows, -1)[span.start : span.stop]
 
 
-def check(problem: Problem, grad: bool, run: Callable[[Tensors], Tensors]) -> str:
+def check(problem: Problem, grad: bool, run: Callable[[Tensors], Tensors], device: str = "cpu") -> str:
     """What is wrong with `run`'s results, or nothing. It is given the tensors that differ from the problem's."""
     operator = problem.operator
     bound = problem.bound(grad)
     plan = bound.job.plan
+    is_half = bool(operator.heads) and plan.inputs[operator.heads[0].weight].dtype.itemsize == 2
+    compare = partial(difference, rtol=1e-4 if plan.dtype.itemsize == 4 else None)
     for rows in _ends(bound):
         spans = {Role.ROW: (bound.job.rows, rows), Role.SEQUENCE: (bound.job.sequences, sequences_in(bound, rows)[0])}
         masked = {}
@@ -76,6 +86,6 @@ def check(problem: Problem, grad: bool, run: Callable[[Tensors], Tensors]) -> st
                 continue
             else:
                 ours, theirs = dense(actual, name), dense(expected, name)
-            if found := difference(name, ours, theirs, 1e-4 if plan.dtype.itemsize == 4 else None):
+            if found := (_rounded_difference if is_half and grad and device == "gpu" else compare)(name, ours, theirs):
                 return found
     return ""

@@ -95,6 +95,13 @@ def cast(value: Any, like: Any) -> Vector:
     """A scalar or vector as a vector of an array's computed type; or a vector in a type such as np.float64."""
 
 
+def for_sums(values: Vector) -> Vector:
+    """In the type in which a thread adds up its share of a row.
+
+    The CPU's one thread has all of it, and takes float64. A GPU's has little, and most cards are slow in float64.
+    """
+
+
 def positions(like: Matrix) -> Vector:
     """0, 1, ... LANES − 1, as int32."""
 

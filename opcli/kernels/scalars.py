@@ -3,10 +3,8 @@
 import math
 from typing import Any
 
-import numpy as np
-
-from opcli.kernels import HUGE, ON_GPU
-from opcli.kernels.primitives import Matrix, Vector, cast, exchange, rank, team, type_of, where
+from opcli.kernels import HUGE
+from opcli.kernels.primitives import Matrix, Vector, exchange, rank, team, type_of, where
 
 
 def tol(value: Any, like: Matrix) -> Any:
@@ -17,16 +15,6 @@ def tol(value: Any, like: Matrix) -> Any:
 
 def tol_vector(values: Vector) -> Vector:
     return where(values == math.inf, HUGE, where(values == -math.inf, -HUGE, values))
-
-
-def for_sums(values: Vector) -> Vector:
-    """In the type in which a thread adds up its share of a row.
-
-    The CPU's one thread has all of it, and takes float64. A GPU's has little, and most cards are slow in float64.
-    """
-    if ON_GPU:
-        return values
-    return cast(values, np.float64)
 
 
 def team_sum(value: Any) -> Any:

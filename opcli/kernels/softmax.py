@@ -17,6 +17,7 @@ from opcli.kernels.primitives import (
     exchange,
     exp_nonpositive,
     fma,
+    for_sums,
     largest,
     load,
     load_whole,
@@ -32,7 +33,7 @@ from opcli.kernels.primitives import (
     until_aligned,
     where,
 )
-from opcli.kernels.scalars import for_sums, team_max, team_sum
+from opcli.kernels.scalars import team_max, team_sum
 from opcli.kernels.signature import Kernel
 from opcli.kernels.targets import BAD, Targets, counted_labels
 
@@ -255,10 +256,14 @@ def run_softmax(
     *args: Any,
     peeled: bool = False,
     also: tuple[Any, ...] = (),
+    most: int = 1024,
 ) -> None:
-    """Run a kernel that goes through the rows of `arrays`, and reads some of `also`. A wide row gets a large team."""
+    """Run a kernel that goes through the rows of `arrays`, and reads some of `also`.
+
+    A wide row gets a large team, of up to `most` threads. Each of 1,024 has only 64 registers.
+    """
     x = arrays[0]
     lanes = launcher.lanes_for(*arrays, *also, peeled=peeled and arrays[0].shape[1] >= 256)
     size = launcher.team_for(x.shape[1] // (4 * lanes))
-    size = max(size, launcher.team_for(x.shape[1] // (32 * lanes), 1024 if len(arrays) > 1 else 256))
+    size = max(size, launcher.team_for(x.shape[1] // (32 * lanes), most if len(arrays) > 1 else 256))
     launcher.run(kernel, len(x), ROW_COST + 4 * len(arrays) * x.shape[1], *args, team=size, lanes=lanes)

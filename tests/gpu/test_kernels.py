@@ -18,16 +18,18 @@ from helpers import (
     refusal_runs,
     run,
 )
-from inputs import LARGE, large
+from inputs import LARGE, large, layer
+from ptx.counts import on_card
 from ptx.runner import ORDERS, Runner
 from ptx.stubs import installed
 
 import opcli
 from opcli.checks.conformance import Conformance, cases_of, directions, is_small
 from opcli.checks.reference import reference
+from opcli.checks.rounding import HALF_STEPS
 from opcli.host import arithmetic_dtype
-from opcli.kernels.gpu.card import DeviceArray, open_card
-from opcli.kernels.gpu.launch import launcher_on
+from opcli.kernels.gpu.card import DeviceArray
+from opcli.ops.case import Case, offsets
 from opcli.ops.tensors import Role
 
 ON_CARD = os.environ.get("OPCLI_TEST_GPU") == "card"
@@ -40,16 +42,9 @@ def gpu(request):
     if ON_CARD:
         yield None
         return
-    pytest.importorskip("numba_cuda")
     choice = zlib.crc32(request.node.name.encode())
     with installed(Runner(ORDERS[choice % 3], choice & 4 > 0)) as runner:
         yield runner
-
-
-def on_card(tensors):
-    card = open_card()
-    with card.driver:
-        return {name: launcher_on(card, card.kernels).put(np.asarray(value)) for name, value in tensors.items()}
 
 
 call = partial(helpers.call, device="gpu")
@@ -60,17 +55,29 @@ def is_worth_compiling(each):
     return ON_CARD or each.dtype in ("", "float32") or each.case.name == cases_of(each.operator)[0].name
 
 
+def rounds_slopes(each, grad):
+    return grad and bool(each.operator.heads) and each.dtype in ("float16", "bfloat16")
+
+
+@pytest.mark.parametrize("operator", operators_on("cuda"), ids=lambda operator: operator.name)
+def test_a_job_agrees_with_the_cpu(operator):
+    problem = Conformance(operator, cases_of(operator)[0], "float32").problem()
+    for grad in directions(operator):
+        tensors = problem.inputs(grad)
+        assert_close(call(problem, grad, tensors), call(problem, grad, tensors, device="cpu"), slack=10)
+
+
 @pytest.mark.parametrize("each", list(conformance_runs("cuda", is_worth_compiling)))
 def test_cases(each):
     """From the host; then on the card, the second time with a kept plan; then a few rows at a time."""
     problem = each.problem()
     for grad in directions(each.operator):
         tensors = problem.inputs(grad)
-        assert_conforms(problem, grad, first := call(problem, grad, tensors))
+        assert_conforms(problem, grad, first := call(problem, grad, tensors), rounds=rounds_slopes(each, grad))
         others = [call(problem, grad, on_card(tensors)) for _ in range(2)]
         assert all(type(value) is DeviceArray for value in others[-1].values() if value.shape)
         for results in others + ([call(problem, grad, tensors, memory=900)] if is_small(each.case) else []):
-            assert_close(results, first, slack=10)
+            assert_close(results, first, slack=1000 if rounds_slopes(each, grad) else 10)
 
 
 @pytest.mark.parametrize("operator", [op for op in operators_on("cuda") if op.differentiated], ids=lambda op: op.name)
@@ -79,6 +86,39 @@ def test_gradient_in_16_bits(operator):
     if ON_CARD and any(each.role is Role.TABLE for each in operator.inputs):
         pytest.skip("a card adds a table's terms in another order each time")
     helpers.assert_narrow_gradients(Conformance(operator, cases_of(operator)[0], dtype).problem(), "gpu")
+
+
+@pytest.mark.parametrize("size", [1, 1e-7, 1e6])
+@pytest.mark.parametrize(("dtype", "step"), HALF_STEPS.items())
+def test_a_16_bit_heads_gradient_is_within_one_rounding(rng, dtype, step, size):
+    """In float16, slopes for a gradient of such a size would underflow or overflow."""
+    tensors = layer(rng, 24, 16, 1003) | {"Label": np.arange(980, 1004) % 1003}
+    problem = Conformance(opcli.ops.find(helpers.LCE)[0], Case("", tensors, {}), dtype).problem()
+    problem = problem.holding({"Loss@GRAD": (rng.uniform(0.5, 1, (24, 1)) * size).astype("f4")})
+    found = call(problem, True, problem.inputs(True))
+    for name, expected in reference(problem, True).items():
+        assert np.linalg.norm((found[name] - expected) / size) < step * np.linalg.norm(expected / size)
+    if size == 1:
+        assert_conforms(problem, True, found, rounds=True)
+
+
+@pytest.mark.parametrize("pooltype", ["SQRT", "MAX"])
+@pytest.mark.parametrize("memory", [None, "1M"])
+def test_pieces_that_are_merged_in_a_tree(rng, pooltype, memory):
+    lengths = [3, 40_000, 0, 129, 2304, 90_001, *rng.integers(0, 5000, 9), 2]
+    tensors = {"X": rng.normal(size=(sum(lengths), 2)).round(1).astype("f4"), "X@LOD0": offsets(lengths)}
+    found = opcli.run("sequence-pool", tensors, pooltype=pooltype, device="gpu", memory=memory)
+    assert_close(found, opcli.run("sequence-pool", tensors, pooltype=pooltype), slack=10)
+
+
+@pytest.mark.parametrize("height", [1, 32, 8191, 8192, 70_001])
+def test_the_rows_of_a_sparse_gradient_are_found_on_the_card(rng, height):
+    ids = np.concatenate([rng.integers(0, height, 700), np.arange(height)[-70:], [0, 0]])
+    tensors = {"W": np.ones((height, 2), "f4"), "Ids": ids, "Ids@LOD0": np.array([0, 9, len(ids)])}
+    options = {"grad": True, "grad_ones": True, "is_sparse": True}
+    found = opcli.run("embedding-pool", on_card(tensors), device="gpu", **options)
+    assert np.asarray(found["W@GRAD@ROWS"]).tolist() == sorted(set(ids))
+    assert_close(found, opcli.run("embedding-pool", tensors, **options), slack=10)
 
 
 @pytest.mark.parametrize("classes", [5, 132, 4100])
@@ -142,7 +182,11 @@ def test_large_jobs(name, dtype):
     for grad in directions(problem.operator):
         expected = reference(problem, grad)
         for tensors, memory in ((problem.inputs(grad), "1M"), (on_card(problem.inputs(grad)), None)):
-            assert_close(call(problem, grad, tensors, memory=memory), expected, slack=4)
+            found = call(problem, grad, tensors, memory=memory)
+            if grad and problem.operator.heads and dtype == "bfloat16":
+                assert_conforms(problem, grad, found, rounds=True)
+            else:
+                assert_close(found, expected, slack=4)
 
 
 @needs_card

@@ -80,6 +80,9 @@ class Api:
         self.runner.opened.add(device)
         self._new(context, device)
 
+    def cuDevicePrimaryCtxGetState(self, device: c_int, flags: OutInt, is_active: OutInt):
+        is_active[0] = 1
+
     def cuCtxPushCurrent(self, context: word):
         current.contexts.append(context)
 
@@ -222,10 +225,25 @@ class Api:
         self.counts["launches"] += 1
         self._stream(stream).queue(lambda: self.runner.execute(name, kernel, blocks, x, y, values))
 
-    # The runtime, as CuPy calls it
+    # The runtime, as CuPy and PyTorch call it
 
     def cudaRuntimeGetVersion(self, version: OutInt):
         version[0] = 13000
+
+    cudaDriverGetVersion = cudaRuntimeGetVersion
+
+    def cudaGetLastError(self):
+        pass
+
+    def cudaGetDriverEntryPointByVersion(self):
+        pass
+
+    def cudaGetDeviceProperties(self, properties: OutInt, device: c_int):
+        ctypes.memset(properties, 0, 1008)
+        properties[90], properties[91] = self.runner.capability
+
+    def cudaDeviceGetStreamPriorityRange(self, least: OutInt, greatest: OutInt):
+        least[0], greatest[0] = 0, -3
 
     def cudaGetDeviceCount(self, count: OutInt):
         count[0] = CARDS
@@ -251,6 +269,18 @@ class Api:
 
     def cudaStreamIsCapturing(self, stream: word, status: OutInt):
         status[0] = 0
+
+    cudaStreamGetCaptureInfo = cudaStreamIsCapturing
+
+    def _runtime_stream(self, handle):
+        return self.defaults[current.device] if handle < 3 else self.objects[handle]
+
+    def cudaStreamSynchronize(self, stream: word):
+        self._runtime_stream(stream).finish()
+
+    def cudaMemcpyAsync(self, to: word, source: word, size: word, kind: c_int, stream: word):
+        copy = self.runner.download if kind == 2 else self.runner.write
+        self._runtime_stream(stream).queue(lambda: copy(to, source, size))
 
     # cuBLAS
 

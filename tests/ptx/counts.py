@@ -21,13 +21,15 @@ HEADER = "| Workload | Launches | Products | Waits | Sectors ÷ least | Loads of
 
 class Counts(NamedTuple):
     name: str
+    grad: bool
+    is_sparse: bool
     launches: int
     products: int
     waits: int
     setups: int
-    """Allocations, new streams and loads of a kernel."""
-    uploaded: int
+    """Allocations that no pool could serve, new streams and loads of a kernel."""
     sectors: float
+    """Those that are touched, each once for a block, over the least: each tensor once."""
     wide: float | None
     """The share of the largest float tensor's bytes that are loaded 16 at a time."""
 
@@ -51,16 +53,19 @@ def smaller(operator, workload):
     return completed(Problem(operator, tensors, attrs).as_type(workload.dtype))
 
 
+def on_card(tensors):
+    with (card := open_card()).driver:
+        return {name: launcher_on(card, card.kernels).put(np.asarray(value)) for name, value in tensors.items()}
+
+
 def count(operator, workload):
     problem = smaller(operator, workload)
     for grad in directions(operator):
         with installed(Runner()) as runner:
-            with (card := open_card()).driver:
-                tensors = {
-                    name: launcher_on(card, card.kernels).put(value) for name, value in problem.inputs(grad).items()
-                }
+            tensors = on_card(problem.inputs(grad))
             for _ in range(3):
                 runner.counts.clear()
+                runner.products.clear()
                 machine, data = (
                     runner.machine,
                     max(tensors.values(), key=lambda each: (each.dtype.kind != "i", each.nbytes)),
@@ -72,11 +77,12 @@ def count(operator, workload):
         least = sum(least_traffic(problem.bound(grad), SECTOR).values())
         yield Counts(
             f"{operator.name}, {workload.name}" + ", gradient" * grad,
+            grad,
+            grad and problem.attrs.get("is_sparse", False),
             counts["launches"],
-            counts["products"],
+            len(runner.products),
             counts["waits"],
             counts["allocations"] + counts["streams"] + counts["loads"],
-            counts["bytes uploaded"],
             (machine.sectors * SECTOR + counts["bytes cleared"]) / least,
             machine.loaded_wide / machine.loaded if machine.loaded else None,
         )

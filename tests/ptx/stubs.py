@@ -1,6 +1,6 @@
-"""Stub C libraries, which the real cuda.bindings and CuPy load in place of NVIDIA's. They call `Api`.
+"""A stub C library that calls `Api`. It is loaded as libcuda, and ahead of libcudart and libcublas.
 
-They stay loaded, so the tests that use them have a process of their own.
+It stays loaded, so the tests that use it have a process of their own.
 """
 
 import ctypes
@@ -13,7 +13,6 @@ from opcli.kernels.gpu import card, driver
 from ptx.api import Api
 from ptx.build import library
 
-SONAMES = "libcuda.so.1", "libcudart.so.13", "libcublas.so.13"
 NO_DEVICE, UNKNOWN = 100, 999
 DRIVER_VERSION = int(os.environ.get("OPCLI_TEST_DRIVER", 13000))
 SOURCE = """
@@ -65,11 +64,10 @@ def load():
         looks=" ".join(f"LOOK({name})" for name in callbacks),
         version=DRIVER_VERSION,
     )
-    for soname in SONAMES:
-        stubs = ctypes.CDLL(library(source, f"-Wl,-Bsymbolic,-soname,{soname}"), ctypes.RTLD_GLOBAL)
-        for name, callback in callbacks.items():
-            ctypes.c_void_p.in_dll(stubs, f"to_{name}").value = ctypes.cast(callback, ctypes.c_void_p).value
-    _replace_runtime({name: getattr(stubs, name) for name in callbacks if name.startswith("cuda")})
+    stub = ctypes.CDLL(library(source, "-Wl,-Bsymbolic,-soname,libcuda.so.1"), ctypes.RTLD_GLOBAL)
+    for name, callback in callbacks.items():
+        ctypes.c_void_p.in_dll(stub, f"to_{name}").value = ctypes.cast(callback, ctypes.c_void_p).value
+    _replace_runtime({name: getattr(stub, name) for name in callbacks if name.startswith("cuda")})
     return callbacks
 
 
@@ -77,8 +75,8 @@ def _replace_runtime(functions):
     """cuda.bindings has libcudart linked in, and CuPy calls that through Cython's table of C functions."""
     from cuda.bindings import cyruntime
 
-    for name, function in functions.items():
-        ctypes.pythonapi.PyCapsule_SetPointer(ctypes.py_object(cyruntime.__pyx_capi__[name]), function)
+    for name in functions.keys() & cyruntime.__pyx_capi__.keys():
+        ctypes.pythonapi.PyCapsule_SetPointer(ctypes.py_object(cyruntime.__pyx_capi__[name]), functions[name])
 
 
 @contextmanager

@@ -4,6 +4,7 @@ from functools import cache
 from typing import Any
 
 import numba
+import numpy as np
 from numba.core import compiler, registry, types
 from numba.core.compiler_lock import global_compiler_lock
 
@@ -23,10 +24,12 @@ def _inlined(function: Kernel) -> Any:
 @cache
 def _translator(count: int) -> Translator:
     fill_with = memory.load
+    cast = lanes.cast
     alone: dict[str, Kernel] = {
         "team": lambda: 1,
         "rank": lambda: 0,
         "exchange": lambda value, partner: value,
+        "for_sums": lambda values: cast(values, np.float64),
         "team_barrier": lambda: None,
         "load": lambda array, row, column, fill=0: fill_with(array, row, column, fill),
     }

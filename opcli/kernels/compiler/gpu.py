@@ -123,6 +123,7 @@ def _translator(count: int) -> Translator:
         "team": lambda: np.int64(cuda.blockDim.x),
         "rank": lambda: np.int64(cuda.threadIdx.x),
         "matching": lambda value: np.int64(np.uint32(cuda.match_any_sync(0xFFFFFFFF, np.int64(value)))),
+        "for_sums": lambda values: values,
         "popcount": lambda bits: np.int64(cuda.popc(np.uint32(bits))),
         "load": lambda array, row, column, fill=0: load_whole(array, row, column),
     }

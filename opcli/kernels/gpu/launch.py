@@ -101,7 +101,7 @@ class StreamLauncher(Launcher):
         if items == 0:
             return
         driver = self.driver
-        threads = driver.block if team <= driver.block else driver.most_threads
+        threads = max(team, driver.block)
         values = [items, self.fault.memory.address]
         kinds = [kernel, lanes, threads]
         _flatten(args, values, kinds)

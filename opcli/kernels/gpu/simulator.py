@@ -79,6 +79,7 @@ def _primitives(lanes: int) -> dict[str, Any]:
         **dict.fromkeys(("log1p", "log1p_unit"), np.log1p),
         **{"exp_nonpositive": np.exp, "expm1_nonpositive": np.expm1, "log": np.log, "where": np.where},
         **{"any_of": np.any, "total": np.sum, "largest": np.max, "atomic_add": atomic_add, "set_bit": set_bit},
+        "for_sums": lambda values: values,
         "popcount": lambda bits: int(bits & 0xFFFFFFFF).bit_count(),
         "present": lambda x: getattr(x, "is_present", True),
         "type_of": lambda x: x.type,

@@ -8,6 +8,7 @@ from opcli.kernels.primitives import (
     Matrix,
     any_of,
     cast,
+    for_sums,
     load,
     log,
     prefetch,
@@ -19,7 +20,7 @@ from opcli.kernels.primitives import (
     type_of,
     where,
 )
-from opcli.kernels.scalars import for_sums, team_sum, tol, tol_vector
+from opcli.kernels.scalars import team_sum, tol, tol_vector
 from opcli.kernels.targets import Targets, counts
 from opcli.ops.cross_entropy import MOST_PROBABLE
 from opcli.ops.job import Block, Pass

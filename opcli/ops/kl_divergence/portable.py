@@ -11,6 +11,8 @@ from opcli.kernels.softmax import clear, run_softmax
 from opcli.kernels.targets import Targets, counts
 from opcli.ops.job import Block, Pass
 
+MOST_THREADS = 512
+
 
 def _summary(i: int, z: Matrix, t: Matrix, targets: Targets, results: Any) -> Any:
     """It writes the `results`, which are the loss and SameTop."""
@@ -37,7 +39,8 @@ def gradient(i: int, z: Matrix, t: Matrix, targets: Targets, results: Any, dy: M
 class Forward(Pass[Launcher]):
     def __call__(self, block: Block) -> None:
         rows = block["Logits"], block["TargetLogits"]
-        run_softmax(self.launcher, divergence, rows, *rows, block.targets, (block["Loss"], block.get("SameTop")))
+        args = *rows, block.targets, (block["Loss"], block.get("SameTop"))
+        run_softmax(self.launcher, divergence, rows, *args, most=MOST_THREADS)
 
 
 class Gradient(Pass[Launcher]):
@@ -45,4 +48,4 @@ class Gradient(Pass[Launcher]):
         rows = block["Logits"], block["TargetLogits"]
         dz = block["Logits@GRAD"]
         args = *rows, block.targets, (block.get("Loss"), block.get("SameTop")), block["Loss@GRAD"], dz
-        run_softmax(self.launcher, gradient, (*rows, dz), *args)
+        run_softmax(self.launcher, gradient, (*rows, dz), *args, most=MOST_THREADS)

@@ -48,21 +48,25 @@ def add(item: int, rows: Rows, cut: Cut, rule: Rule, out: Pooled, pieces: Pooled
     s, begin, end = claim(cut, item, pieces.owners)
     real = type_of(out.values)
     bad = has_bad_offsets(cut, item)
-    for c in range(rank() * LANES, out.values.shape[1] if s >= 0 else 0, team() * LANES):
+    if s < 0:
+        return bad
+    count = length(cut, s)
+    by = divisor(real(count), rule.roots, real(1))
+    for c in range(rank() * LANES, out.values.shape[1], team() * LANES):
         total = zero = cast(0, out.values)
-        for r in range(begin, end, 4):  # four loads in flight
+        r = begin
+        while r < end:  # four loads in flight
             v0, b0 = _fetch(rows, r, end, c, zero)
             v1, b1 = _fetch(rows, r + 1, end, c, zero)
             v2, b2 = _fetch(rows, r + 2, end, c, zero)
             v3, b3 = _fetch(rows, r + 3, end, c, zero)
             total += (v0 + v1) + (v2 + v3)
             bad |= b0 | b1 | b2 | b3
+            r = min(r + 4, end)  # a step that the compiler does not unroll, which would take many more registers
         if item < cut.slots:
             store(pieces.values, item, c, total)
-        elif length(cut, s):
-            store(out.values, s, c, total / divisor(real(length(cut, s)), rule.roots, real(1)))
         else:
-            store(out.values, s, c, rule.pad)
+            store(out.values, s, c, total / by if count else cast(rule.pad, out.values))
     return bad
 
 

@@ -10,7 +10,10 @@ from opcli.kernels.primitives import (
     Vector,
     any_of,
     cast,
+    exchange,
     exp_nonpositive,
+    for_sums,
+    lane,
     load,
     positions,
     rank,
@@ -20,7 +23,7 @@ from opcli.kernels.primitives import (
     where,
 )
 from opcli.kernels.ranking import NO_TALLY, Metrics, tallied, write_metrics
-from opcli.kernels.scalars import for_sums, team_sum
+from opcli.kernels.scalars import team_sum
 from opcli.kernels.softmax import (
     Slopes,
     clear,
@@ -40,18 +43,25 @@ from opcli.ops.softmax_cross_entropy import PADDLES_DEPTH
 
 class Soft(NamedTuple):
     weights: Matrix
-    smoothing: float
+    kept: float
+    """The share of each weight that smoothing leaves."""
+    added: float
+
+    @classmethod
+    def of(cls, weights: Any, smoothing: float) -> "Soft":
+        return cls(weights, 1.0 - smoothing, smoothing / max(weights.shape[1], 1))
 
 
-def _weights(soft: Soft, i: int, c: int) -> Vector:
+def _in_every_lane(value: float, like: Matrix) -> Vector:
+    """It goes through `exchange`, as a GPU's compiler would else convert it from float64 anew at each use."""
+    ones = for_sums(cast(1, like))
+    return ones * exchange(lane(ones * value, 0), 0)
+
+
+def _weights(weights: Matrix, i: int, c: int, kept: Vector, added: Vector) -> Vector:
     """Past the end of the row they are 0."""
-    given = for_sums(load(soft.weights, i, c))
-    if soft.smoothing == 0:
-        return given
-    width = soft.weights.shape[1]
-    return where(
-        positions(soft.weights) < min(width - c, LANES), given * (1 - soft.smoothing) + soft.smoothing / width, given
-    )
+    given = for_sums(load(weights, i, c))
+    return where(positions(weights) < min(weights.shape[1] - c, LANES), given * kept + added, given)
 
 
 def soft_loss(i: int, x: Matrix, soft: Soft, targets: Targets, loss: Matrix) -> bool:
@@ -60,10 +70,11 @@ def soft_loss(i: int, x: Matrix, soft: Soft, targets: Targets, loss: Matrix) -> 
     if counts(targets, i):
         top, rest = summary(x, i)
         terms = for_sums(cast(0, x))
+        kept, added = _in_every_lane(soft.kept, x), _in_every_lane(soft.added, x)
         log_sum = math.log1p(rest)
         for c in range(rank() * LANES, x.shape[1], team() * LANES):
             bad |= any_of(load(soft.weights, i, c) < 0)
-            weight = _weights(soft, i, c)
+            weight = _weights(soft.weights, i, c, kept, added)
             below = top - for_sums(load(x, i, c))
             terms += where(weight == 0, 0, weight * (below + log_sum))
         value = team_sum(total(terms))
@@ -78,17 +89,19 @@ def soft_gradient(i: int, x: Matrix, soft: Soft, targets: Targets, compat: bool,
         clear(dx, i)
         return False
     top, rest = summary(x, i)
+    kept, added = _in_every_lane(soft.kept, x), _in_every_lane(soft.added, x)
     sums = for_sums(cast(0, x))
     bad = False
     for c in range(rank() * LANES, x.shape[1], team() * LANES):
         bad |= any_of(load(soft.weights, i, c) < 0)
-        sums += _weights(soft, i, c)
-    mass = 1.0 if compat else team_sum(total(sums))
+        sums += _weights(soft.weights, i, c, kept, added)
+    mass = _in_every_lane(1.0 if compat else team_sum(total(sums)), x)
+    scale = _in_every_lane(dy[i, 0] / (1.0 + rest), x)
     for c in range(rank() * LANES, x.shape[1], team() * LANES):
         # softmax·mass − weight, in an order that does not cancel where both are nearly 1
-        weight = _weights(soft, i, c)
+        weight = _weights(soft.weights, i, c, kept, added)
         share = for_sums(exp_nonpositive(load(x, i, c, top) - top)) * mass
-        store(dx, i, c, (share - weight - weight * rest) * (dy[i, 0] / (1.0 + rest)))
+        store(dx, i, c, (share - weight - weight * rest) * scale)
     return bad
 
 
@@ -158,7 +171,7 @@ class Forward(OnLogits):
         if self.plan.kept[has_metrics]:
             self.with_metrics(block, Metrics(*map(block.get, BY_ROW)))  # any other loss then replaces its plain one
         if self.plan.attrs["soft_label"]:
-            soft = Soft(block["Label"], smoothing)
+            soft = Soft.of(block["Label"], smoothing)
             run_softmax(self.launcher, soft_loss, (x, soft.weights), x, soft, block.targets, loss)
         elif smoothing:
             run_softmax(self.launcher, smoothed_loss, (x,), x, block.targets, smoothing, loss)
@@ -177,6 +190,6 @@ class Gradient(OnLogits):
         dx = block["Logits@GRAD"]
         smoothing = self.plan.attrs["label_smoothing"]
         if self.plan.attrs["soft_label"]:
-            args = x, Soft(label, smoothing), block.targets, self.plan.compat, dy, dx
+            args = x, Soft.of(label, smoothing), block.targets, self.plan.compat, dy, dx
             return run_softmax(self.launcher, soft_gradient, (x, label, dx), *args)
         self.with_hard_labels(x, block, Slopes(dy, self.launcher.empty(label.shape, self.plan.dtype), dx, smoothing))

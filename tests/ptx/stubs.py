@@ -40,7 +40,7 @@ _ptx_of = {}
 def _callback(name, function):
     def call(*args):
         if not _active:
-            return 0 if name in ("cuCtxPushCurrent", "cuCtxPopCurrent") else NO_DEVICE
+            return 0 if name in ("cuCtxPushCurrent", "cuCtxPopCurrent", "cudaFree") else NO_DEVICE
         api = _active[-1]
         if api.is_stale() and name != "cuCtxPopCurrent":
             return 0

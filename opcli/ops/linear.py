@@ -164,9 +164,8 @@ class Gradient(Sweeps):
         narrow = (slot for slot, x in zip(tables, self.xs, strict=True) if slot.dtype.itemsize != x.itemsize)
         copied = sum(plan["K"] * slot.width * plan.dtype.itemsize for slot in narrow)
         enough = panels.panel_rows(launcher, plan["K"], plan.dtype) >= min(len(self.rows), panels.LEAST_ROWS)
-        return (
-            block["W"].is_whole and enough and copied <= 8 * launcher.panel_bytes and not self._loose_classes(plan["K"])
-        )
+        is_one_panel = block["W"].is_whole and not self._loose_classes(plan["K"])
+        return is_one_panel and enough and copied <= 8 * launcher.panel_bytes
 
     def _kept_tiles(self, block: Block, summing: bool) -> Iterator[Tile]:
         """A few rows at a time. Their logits take at most the room of W's gradient."""

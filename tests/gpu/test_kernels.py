@@ -140,11 +140,13 @@ def test_refusals(operator, refusal):
     "operator", [op for op in operators_on("cuda") if op.pools], ids=lambda operator: operator.name
 )
 @pytest.mark.parametrize("offsets", [[0, 5, 4, 0, 3, 3, 12], [3, 3, 3, 3, 3, 3, 3], [0, -9, 2**40, 2, 3, 4, 99]])
-def test_bad_offsets_on_the_card_under_a_kept_plan(gpu, operator, offsets):
+@pytest.mark.parametrize("pooltype", ["SUM", "MAX", "LAST"])
+def test_bad_offsets_on_the_card_under_a_kept_plan(gpu, operator, offsets, pooltype):
     """The kernels then run before the host has heard of them, and must stay inside their arrays."""
     if gpu:
         gpu.machine.allows_races = True  # sequences that overlap write the same rows of a result that is dropped
-    problem = Conformance(operator, cases_of(operator)[0], "float32").problem()
+    case = cases_of(operator)[0]
+    problem = Conformance(operator, Case("", case.tensors, {"pooltype": pooltype}), "float32").problem()
     name = f"{operator.inputs[0].name}@LOD0"
     bad = np.resize(offsets, len(problem.tensors[name]))
     for grad in (False, True):

@@ -142,7 +142,7 @@ def test_the_mean_of_ones_is_one(dtype):
 @pytest.mark.parametrize("pooltype", ["SUM", "MAX"])
 @pytest.mark.parametrize("changed", [[0, 9, 4, 8], [0, -5, 4, 8], [0, 4, 10**12, 8]])
 def test_offsets_that_change_after_their_check_are_not_followed(pooltype, changed, monkeypatch):
-    def checked_and_changed(levels, rows, launcher):
+    def checked_and_changed(levels, *args):
         return [np.array(changed)]
 
     monkeypatch.setattr("opcli.engine.call.held_levels", checked_and_changed)

@@ -200,6 +200,7 @@ def compile_program(
     attrs = {**options.attrs, **own.attrs}
     counts = math.prod(lead), levels[-1] if levels else math.prod(lead[:-1])
     is_symbolic = ROWS not in surveyed and any(guard.role is ROW for guard in shapes.guards.values())
+    main = "Gradient" if options.grad else "Forward"
     return Program(
         name=operator.name,
         grad=options.grad,
@@ -222,8 +223,7 @@ def compile_program(
         sparse=frozenset(name for name in wanted if slots[name].tensor.table.sparse and attrs[SPARSE.name]),
         derived={each.name: each.derive for each in operator.attributes if each.derive and each.name not in own.unread},
         screens=_screens(operator, given, shapes, own),
-        checks_offsets=own.checks_offsets
-        and any(node.name == ("Gradient" if options.grad else "Forward") for node in nodes),
+        checks_offsets=own.checks_offsets and any(node.name == main for node in nodes),
         is_likelihood=own.is_likelihood,
         scratch=own.scratch,
         most_rows=own.most_rows,

@@ -12,8 +12,8 @@ from opcli.kernels.tables import RowIndex, gather, row_index
 from opcli.ops.job import Block, Pass
 from opcli.ops.plan import Plan
 from opcli.ops.sequence_pool import ROOTS
-from opcli.ops.sequence_pool.merge import merge_pieces
 from opcli.ops.sequence_pool.norms import before_norm, normalize
+from opcli.ops.sequence_pool.pieces import merge_pieces
 from opcli.ops.sequence_pool.rows import (
     BAD,
     COUNT,

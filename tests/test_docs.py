@@ -37,6 +37,7 @@ def blocks(page):
 
 
 @pytest.mark.parametrize("page", list(filter(blocks, PAGES)), ids=lambda page: page.name)
+@pytest.mark.thorough
 def test_examples(page, here):
     if "import torch" in page.read_text() and not os.environ.get("CI"):
         pytest.importorskip("torch")

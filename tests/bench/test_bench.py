@@ -31,6 +31,7 @@ def quick(here, monkeypatch):
 
 
 @pytest.mark.parametrize("peer", PEERS)
+@pytest.mark.thorough
 def test_the_suite_has_every_operator_and_the_peers_agree(peer):
     report = cli("bench", *TINY, "--classes", 90, "--width", 20, "--against", peer, "--eager", "--json").json
     rows = report["rows"]

@@ -76,6 +76,7 @@ def test_what_compare_reports(monkeypatch):
     assert "tensors" in cli(*args, "--junit", "e.h5", status=2).err
 
 
+@pytest.mark.thorough
 def test_a_port_from_cases_to_a_verdict():
     cli("cases", "hsigmoid", "-o", "cases", "--no-extensions")
     files = sorted(Path("cases/hierarchical-sigmoid").iterdir())

@@ -34,6 +34,7 @@ def test_a_job_larger_than_a_memory_cap():
 @pytest.mark.parametrize(
     "args", ["run sequence-pool", "run sequence-pool --pooltype max --grad-ones", "inspect", "compare in.h5"]
 )
+@pytest.mark.thorough
 def test_memory_does_not_follow_the_file(args):
     peaks = []
     for rows in (5000, 500_000, 2_000_000):  # the first compiles

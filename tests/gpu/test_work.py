@@ -1,46 +1,45 @@
 """Speed that can be counted without a card."""
 
 import re
+from functools import cache
+from unittest import mock
 
 import numpy as np
 import pytest
-from helpers import POOL, call
+from helpers import POOL
 from ptx import counts
 from ptx.runner import Runner
 from ptx.stubs import installed
 
 import opcli
-from opcli.checks.conformance import directions
 from opcli.kernels.gpu import toolkit
+from opcli.kernels.gpu.driver import Driver
 
 MOST_LAUNCHES = {"embedding-pool": (2, 10), "hierarchical-sigmoid": (1, 6), "sampled-softmax-loss": (5, 14)}
 """Forward and gradient. The others have up to 4."""
-workloads = pytest.mark.parametrize(("operator", "workload"), counts.all_workloads(), ids=lambda each: each.name)
 
 
+@cache
 def resources(ptx, capability):
     """The registers of a thread, and the bytes that it spills."""
     log = toolkit.link(ptx.encode(), capability).log
     return int(re.search(r"Used (\d+) registers", log)[1]), sum(map(int, re.findall(r"(\d+) bytes spill", log)))
 
 
-@workloads
-def test_a_repeated_call(operator, workload):
-    for found in counts.count(operator, workload):
+@pytest.mark.parametrize(("operator", "workload"), counts.all_workloads(), ids=lambda each: each.name)
+def test_a_workloads_counts_and_that_no_kernel_spills(operator, workload):
+    with mock.patch.object(Driver, "load", autospec=True, side_effect=Driver.load) as load:
+        repeated_calls = list(counts.count(operator, workload))
+    for found in repeated_calls:
         assert found.setups == 0 and found.launches <= MOST_LAUNCHES.get(operator.name, (4, 4))[found.grad]
         assert found.waits <= 1 + (found.is_sparse or operator.name == "linear-cross-entropy")
         if operator.name in ("sequence-pool", "softmax-cross-entropy", "shard-index"):
             assert found.sectors <= 1.25
-
-
-@workloads
-@pytest.mark.parametrize("capability", [(7, 5), (9, 0)], ids=str)
-def test_no_kernel_spills(operator, workload, capability):
-    problem = counts.smaller(operator, workload)
-    with installed(Runner(capability=capability)) as runner:
-        for grad in directions(operator):
-            call(problem, grad, problem.inputs(grad), device="gpu")
-    assert {resources(ptx, capability)[1] for ptx in runner.loaded} == {0}
+    assert load.call_args_list
+    for (driver, kernel, variant, _), _ in load.call_args_list:
+        for capability in (7, 5), (9, 0):
+            driver.capability = capability
+            assert resources(driver.ptx(kernel, variant).decode(), capability)[1] == 0, kernel
 
 
 def ran(operator, tensors, capability=(9, 0), calls=1, **options):

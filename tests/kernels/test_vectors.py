@@ -100,6 +100,7 @@ def test_a_kernel_never_misreads_an_array(array):
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 processors")
+@pytest.mark.thorough
 def test_a_processor_without_wide_registers_or_float16():
     cases = "max-wide or sum-narrow or three-labels-f or softmax-cross-entropy:masked-f"
     chosen = f"16_bit_ or (test_case and not file and float32 and ({cases}))"

@@ -144,7 +144,7 @@ def test_refusals(operator, refusal):
 def test_bad_offsets_on_the_card_under_a_kept_plan(gpu, operator, offsets, pooltype):
     """The kernels then run before the host has heard of them, and must stay inside their arrays."""
     if gpu:
-        gpu.machine.allows_races = True  # sequences that overlap write the same rows of a result that is dropped
+        gpu.machine.is_doomed = True
     case = cases_of(operator)[0]
     problem = Conformance(operator, Case("", case.tensors, {"pooltype": pooltype}), "float32").problem()
     name = f"{operator.inputs[0].name}@LOD0"

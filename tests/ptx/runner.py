@@ -24,7 +24,7 @@ class DeviceError(AssertionError):
 class Machine(ctypes.Structure):
     _fields_ = (
         *((name, ctypes.c_uint64) for name in ("memory", "size", "states", "histories", "sector_times", "backwards")),
-        ("allows_races", ctypes.c_uint64),
+        ("is_doomed", ctypes.c_uint64),
         *((name, ctypes.c_uint64) for name in ("watched", "watched_size", "sectors", "loaded", "loaded_wide")),
         *((name, ctypes.c_uint64) for name in ("doubles", "longest_walk")),
         ("error", ctypes.c_char * 256),

@@ -27,7 +27,7 @@ typedef struct {
     History *histories;
     uint32_t *sector_times;
     uint64_t backwards;               /* the order of the blocks and of their threads */
-    uint64_t allows_races;
+    uint64_t is_doomed;               /* its results will be dropped, so it may race, and read rubbish */
     uint64_t watched, watched_size;   /* a tensor whose loads are counted */
     uint64_t sectors, loaded, loaded_wide;
     uint64_t doubles, longest_walk;   /* instructions in float64, and the most accesses of one thread */
@@ -50,7 +50,7 @@ static void *fail(const Thread *t, const char *what) {
 
 static int races(const Thread *t, Access earlier, uint32_t since) {
     uint32_t other = earlier.thread - block_first;
-    if (machine->allows_races || earlier.time < since || other == t->number) return 0;
+    if (machine->is_doomed || earlier.time < since || other == t->number) return 0;
     if (other >= block_size) return 1;
     if (earlier.time < barrier_time) return 0;
     int in_team = other / WARP == t->number / WARP && (t->synced_mask >> other % WARP & 1);
@@ -77,7 +77,8 @@ static void *touch(Thread *t, int is_shared, uint64_t address, int size, int how
     for (int k = 0; k < size; k++) {
         History *h = histories + k;
         if (states[k] == FREE) return fail(t, "an access out of bounds");
-        if (states[k] == UNWRITTEN && how != WRITE) return fail(t, "a read of unwritten memory");
+        if (states[k] == UNWRITTEN && machine->is_doomed && !is_shared) ((char *)address)[k] = 0x3F;
+        else if (states[k] == UNWRITTEN && how != WRITE) return fail(t, "a read of unwritten memory");
         if (races(t, h->write, since) || (how != READ && races(t, h->read, since)) ||
             (how != ATOMIC && races(t, h->atomic, since)))
             return fail(t, "a race");

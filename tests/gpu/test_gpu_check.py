@@ -29,6 +29,12 @@ def test_the_stages_in_their_order(here):
     assert "PTX runner" in bench["device"] and bench["rows"][0]["kernel_seconds"] > 0
 
 
+def test_the_small_workloads_are_right_and_timed():
+    command = [sys.executable, "-m", "ptx", "bench", "--device", "gpu", "--workload", "small", "--seconds", "0"]
+    rows = json.loads(subprocess.check_output([*command, "--json"], cwd=ROOT / "tests"))["rows"]
+    assert len(rows) >= 7 and all(row["kernel_seconds"] > 0 and not row["problem"] for row in rows)
+
+
 def test_a_missing_sanitizer_is_skipped_and_one_that_objects_fails(here, monkeypatch):
     monkeypatch.setenv("PATH", str(here))
     check = Check(here, is_rehearsal=True)

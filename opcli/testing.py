@@ -7,7 +7,6 @@ from typing import Any, TypeAlias
 from opcli.errors import InputError, Option
 
 Place: TypeAlias = str | os.PathLike[str]
-TYPES = "float32", "float64", "float16", "bfloat16"
 
 
 def _several(given: Any) -> tuple[Any, ...]:
@@ -47,14 +46,15 @@ def verify(
     from opcli.checks import verify
     from opcli.checks.port import InProcess
     from opcli.checks.selection import Selection
+    from opcli.checks.space import FLOAT_TYPES
     from opcli.engine.request import Request
     from opcli.storage.output import check_report
 
     __tracebackhide__ = True  # pytest then shows the caller's line
     request = Request(operator, grad=grad, flags=attributes, compat=compat)
     types = [getattr(each, "__name__", str(each)).removeprefix("torch.") for each in _several(dtype)]
-    for name in set(types).difference(TYPES):
-        raise InputError(Option("dtype", name), f": the types are {', '.join(TYPES)}")
+    for name in set(types).difference(FLOAT_TYPES):
+        raise InputError(Option("dtype", name), f": the types are {', '.join(FLOAT_TYPES)}")
     if not callable(function):
         raise InputError(f"the port must be a function, not a {type(function).__name__}")
     if isinstance(only, Mapping):

@@ -62,7 +62,8 @@ def check(problem: Problem, grad: bool, run: Callable[[Tensors], Tensors], devic
     bound = problem.bound(grad)
     plan = bound.job.plan
     is_half = bool(operator.heads) and plan.inputs[operator.heads[0].weight].dtype.itemsize == 2
-    compare = partial(difference, rtol=1e-4 if plan.dtype.itemsize == 4 else None)
+    unrounded = partial(difference, rtol=1e-4 if plan.dtype.itemsize == 4 else None)
+    compare = _rounded_difference if is_half and grad and device == "gpu" else unrounded
     for rows in _ends(bound):
         spans = {Role.ROW: (bound.job.rows, rows), Role.SEQUENCE: (bound.job.sequences, sequences_in(bound, rows)[0])}
         masked = {}
@@ -86,6 +87,6 @@ def check(problem: Problem, grad: bool, run: Callable[[Tensors], Tensors], devic
                 continue
             else:
                 ours, theirs = dense(actual, name), dense(expected, name)
-            if found := (_rounded_difference if is_half and grad and device == "gpu" else compare)(name, ours, theirs):
+            if found := compare(name, ours, theirs):
                 return found
     return ""

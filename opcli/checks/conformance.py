@@ -8,7 +8,7 @@ from typing import NamedTuple
 from opcli.checks import space
 from opcli.checks.extensions import padded_forms, padded_refusals
 from opcli.checks.problem import Problem
-from opcli.checks.space import HALF_TYPES, seeded
+from opcli.checks.space import FLOAT_TYPES, HALF_TYPES, seeded
 from opcli.ops.case import BEYOND_16_BITS, PLAIN_TYPES, Case, Refusal
 from opcli.ops.declare import Operator
 from opcli.ops.tensors import Kind
@@ -25,7 +25,7 @@ def _entries(case: Case) -> int:
 def _types(number: int, case: Case) -> tuple[str, ...]:
     if _entries(case) >= BEYOND_16_BITS:
         return PLAIN_TYPES[:1]
-    return PLAIN_TYPES + HALF_TYPES if number < HALF_CASES else PLAIN_TYPES
+    return FLOAT_TYPES if number < HALF_CASES else PLAIN_TYPES
 
 
 @cache

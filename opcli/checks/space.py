@@ -25,6 +25,7 @@ from opcli.ops.declare import Operator
 from opcli.ops.tensors import MASK, Kind, Role
 
 HALF_TYPES = "float16", "bfloat16"
+FLOAT_TYPES = PLAIN_TYPES + HALF_TYPES
 SMALL = 3000  # the product of the sizes in a case that comes in float64 too
 LONG = 8400
 RUNS = slice(0, 4200), slice(2000, 4200), slice(4300, LONG)
@@ -70,7 +71,7 @@ def _by_size(variants: list[Variant]) -> Iterator[Case]:
     sharing = [variant for variant in variants if not variant.form]
     for number, variant in enumerate(variants):
         in_each_type = [sizes.usual(axes), sizes.aligned(axes)]
-        yield from (replace(variant.case(shape), types=PLAIN_TYPES + HALF_TYPES) for shape in in_each_type)
+        yield from (replace(variant.case(shape), types=FLOAT_TYPES) for shape in in_each_type)
         fine = () if variant.form else sizes.FINE[number :: len(sharing)]
         shapes = list(sizes.ones(axes))
         shapes += (shape for shape in sizes.packed(axes, (*sizes.MAIN, *fine)) if shape not in shapes)
@@ -128,7 +129,7 @@ def _by_attribute(variants: list[Variant], plain: set[str], compat: bool) -> Ite
     turns = count()
     for attribute, value in _settings(variants[0]):
         name = f"{attribute.name}={value}".lower()
-        small = replace(usual[0].case(sizes.usual(axes), name), types=PLAIN_TYPES + HALF_TYPES)
+        small = replace(usual[0].case(sizes.usual(axes), name), types=FLOAT_TYPES)
         larger = usual[next(turns) % len(usual)].case(sizes.middling(axes), f"{name}-larger")
         for built in small, larger:
             case = _setting(operator, built, attribute, value)
@@ -168,11 +169,15 @@ def _with_padding(variant: Variant) -> Iterator[Case]:
         yield replace(masked(operator, case, mask, {} if operator.pools else {"shift": True}), extension=True)
 
 
-def derived_cases(operator: Operator, own: list[Case], compat: bool) -> Iterator[Case]:
+def _plain_attributes(own: list[Case]) -> set[str]:
     """An attribute belongs to the plain form if one of the operator's `own` plain cases sets it."""
+    return {name for case in own if not case.extension for name in case.attrs}
+
+
+def derived_cases(operator: Operator, own: list[Case], compat: bool) -> Iterator[Case]:
     variants = _variants(operator)
     yield from _by_size(variants)
-    yield from _by_attribute(variants, {name for case in own if not case.extension for name in case.attrs}, compat)
+    yield from _by_attribute(variants, _plain_attributes(own), compat)
     for variant in variants:
         yield from () if variant.form else _with_extremes(variant)
         yield from _with_padding(variant)
@@ -181,7 +186,7 @@ def derived_cases(operator: Operator, own: list[Case], compat: bool) -> Iterator
 def random_cases(operator: Operator, own: list[Case], seed: int) -> Iterator[Case]:
     """Of any variant and size. Half of them have an attribute off its default."""
     variants = _variants(operator)
-    plain = {name for case in own if not case.extension for name in case.attrs}
+    plain = _plain_attributes(own)
     settings = _settings(variants[0])
     for number in count():
         rng = seeded(f"{operator.name} {seed} {number}")

@@ -1,5 +1,6 @@
 """Servers that the tests start on loopback, and stop again."""
 
+import atexit
 import os
 import shutil
 import signal
@@ -12,8 +13,15 @@ import pytest
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    """A port that refuses connections until a server with SO_REUSEADDR listens on it.
+
+    A socket stays bound to it, so that the system gives it to no other caller or process.
+    """
+    holder = socket.socket()
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind(("127.0.0.1", 0))
+    atexit.register(holder.close)
+    return holder.getsockname()[1]
 
 
 def program(name):

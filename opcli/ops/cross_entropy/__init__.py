@@ -35,7 +35,7 @@ def explain(job: Job, block: Block, row: int) -> None:
 OPERATOR = as_loss(
     Operator(
         name="cross-entropy",
-        aliases=("onehot-cross-entropy",),
+        aliases=("onehot-cross-entropy", "cross-entropy2"),
         summary="The negative logarithm of each row's probability at its label.",
         formula="""\
 Y[i]                = −tol(log X[i, Label[i]])

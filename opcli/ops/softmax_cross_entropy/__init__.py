@@ -41,6 +41,7 @@ def infer(specs: Specs) -> Inferred:
 OPERATOR = as_loss(
     Operator(
         name="softmax-cross-entropy",
+        aliases=("softmax-with-cross-entropy",),
         summary="The cross-entropy of each row's softmax, from its logits.",
         formula="""\
 Loss[i]        = logsumexp(Logits[i]) − mean of Logits[i, Label[i]]

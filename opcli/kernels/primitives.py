@@ -91,6 +91,10 @@ def prefetch_vector(array: Matrix, row: int, column: int) -> None:
     """As `prefetch`, for a vector."""
 
 
+def prefetch_strip(array: Matrix, row: int, column: int) -> None:
+    """As `prefetch`, for every cache line that `load_strip` reads."""
+
+
 def cast(value: Any, like: Any) -> Vector:
     """A scalar or vector as a vector of an array's computed type; or a vector in a type such as np.float64."""
 

@@ -183,16 +183,18 @@ def until_aligned(typing: Any, array: Any, row: Any, column: Any) -> Any:
     return types.int64(array, *INDICES), emit
 
 
+def prefetch_bytes(builder: Any, pointer: Any, size: int) -> None:
+    start = builder.bitcast(pointer, ir.IntType(8).as_pointer())
+    for offset in range(0, size, 64):
+        call(builder, "llvm.prefetch.p0", ir.VoidType(), builder.gep(start, [I64(offset)]), *map(I32, (0, 3, 1)))
+
+
 def _prefetcher(whole_vector: bool) -> Any:
     def prefetch(typing: Any, array: Any, row: Any, column: Any) -> Any:
         def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-            if on_gpu(builder) or isinstance(array, Absent):
-                return
-            start = builder.bitcast(address(builder, array, *args), ir.IntType(8).as_pointer())
-            for offset in range(0, array.lanes * array.itemsize if whole_vector else 1, 64):
-                call(
-                    builder, "llvm.prefetch.p0", ir.VoidType(), builder.gep(start, [I64(offset)]), *map(I32, (0, 3, 1))
-                )
+            if not (on_gpu(builder) or isinstance(array, Absent)):
+                size = array.lanes * array.itemsize if whole_vector else 1
+                prefetch_bytes(builder, address(builder, array, *args), size)
 
         return types.void(array, *INDICES), emit
 

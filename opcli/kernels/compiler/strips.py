@@ -9,7 +9,7 @@ from numba.extending import intrinsic
 from opcli.kernels import LANES
 from opcli.kernels.compiler.halves import widen
 from opcli.kernels.compiler.matrix import address
-from opcli.kernels.compiler.memory import INDICES, as_stored, load_part, storing
+from opcli.kernels.compiler.memory import INDICES, as_stored, load_part, prefetch_bytes, storing
 from opcli.kernels.compiler.vector import I64, Vector, parts_of
 
 
@@ -17,11 +17,17 @@ def _least(builder: Any, a: Any, b: Any) -> Any:
     return builder.select(builder.icmp_signed("<", a, b), a, b)
 
 
-def _pointers(builder: Any, matrix: Any, args: Any) -> Iterator[Any]:
-    """For the arguments (array, row, column), a pointer to each part of the strip."""
+def _first_entry(builder: Any, matrix: Any, args: Any) -> Any:
+    """For the arguments (array, row, column). The row comes last, so that a loop over rows adds only that."""
     width = builder.extract_value(args[0], 2)
     start = _least(builder, args[2], builder.sub(width, _least(builder, width, I64(matrix.lanes))))
-    first = address(builder, matrix, args[0], args[1], start)
+    return builder.gep(address(builder, matrix, args[0], I64(0), start), [builder.mul(args[1], width)])
+
+
+def _pointers(builder: Any, matrix: Any, args: Any) -> Iterator[Any]:
+    """A pointer to each part of the strip."""
+    width = builder.extract_value(args[0], 2)
+    first = _first_entry(builder, matrix, args)
     parts = matrix.lanes // LANES
     for part in range(parts):
         offset = I64(part * LANES)
@@ -53,3 +59,14 @@ def store_strip(typing: Any, array: Any, row: Any, column: Any, value: Any, stop
             builder.store(stored, pointer, array.itemsize)
 
     return types.void(array, *INDICES, value, types.int64), emit
+
+
+@intrinsic
+def prefetch_strip(typing: Any, array: Any, row: Any, column: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        first = _first_entry(builder, array, args)
+        entries = _least(builder, builder.extract_value(args[0], 2), I64(array.lanes))
+        prefetch_bytes(builder, first, array.lanes * array.itemsize)
+        prefetch_bytes(builder, builder.gep(first, [builder.sub(entries, I64(1))]), 1)
+
+    return types.void(array, *INDICES), emit

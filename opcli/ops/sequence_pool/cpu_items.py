@@ -7,12 +7,13 @@ work however the lengths vary. Another launch, whose results have `owners`, goes
 import numpy as np
 
 from opcli.kernels import LANES
-from opcli.kernels.primitives import prefetch, prefetch_vector, present
+from opcli.kernels.primitives import prefetch_strip, prefetch_vector, present
 from opcli.ops.sequence_pool.rows import Cut, Pooled, Rows, claim, source
 
-LOOKUPS = 32  # rows of a table that are on their way at a time
-LOOKED_UP = 16 << 10  # and their most bytes, well within the first-level cache
-UNCACHED = 64 << 20  # bytes of a table that no cache holds much of
+UNCACHED = 32 << 20  # bytes of a table that no cache holds much of
+# The most rows of a table that are on their way at a time, and their most bytes, well within the first-level cache:
+FROM_CACHE = 32, 8 << 10
+FROM_MEMORY = 128, 16 << 10
 AHEAD = 4096  # bytes
 FEW_LANES = 48  # up to here, reading a row of padding costs less than a wrong guess of the branch that skips it
 
@@ -55,10 +56,12 @@ def lie_outside(begin: int, end: int, cut: Cut) -> bool:
 
 def rows_ahead(rows: Rows, end: int) -> int:
     """How many rows ahead to prefetch, up to the row `end`."""
-    strip = LANES * rows.values.itemsize
-    if present(rows.ids):
-        return min(LOOKED_UP // strip, LOOKUPS) if end + LOOKUPS <= len(rows.ids) else 0
-    return max(AHEAD // strip, 8)
+    x = rows.values
+    strip = LANES * x.itemsize
+    if not present(rows.ids):
+        return max(AHEAD // strip, 8)
+    most_rows, most_bytes = FROM_MEMORY if len(x) * x.shape[1] * x.itemsize > UNCACHED else FROM_CACHE
+    return min(most_bytes // (strip + 64), most_rows, len(rows.ids) - end)
 
 
 def fetch(rows: Rows, r: int, ahead: int, c: int) -> None:
@@ -67,10 +70,7 @@ def fetch(rows: Rows, r: int, ahead: int, c: int) -> None:
     row = r + ahead
     if present(rows.ids):
         if present(rows.is_far):
-            row = source(rows, row) if present(rows.lookup.held) else rows.ids[row]
-            prefetch_vector(x, row, c)
-            if len(x) * x.shape[1] * x.itemsize > UNCACHED:  # the row may reach into one more line
-                prefetch(x, row, min(c + LANES, x.shape[1]) - 1)
+            prefetch_strip(x, source(rows, row) if present(rows.lookup.held) else rows.ids[row], c)
     elif LANES == 16:  # the rows follow one another, and each has at most a vector
         prefetch_vector(x, r, AHEAD // x.itemsize)
     elif present(rows.mask) and LANES > FEW_LANES:

@@ -133,7 +133,7 @@ class Recipe:
         if launcher is None or rows * self._each_row + job.sequences * self._each_sequence > self._budget:
             return _in_blocks(self._bound(job, arrays), resident)
         try:
-            is_checked = program.checks_offsets and launcher is resident and job.sequences > 0
+            is_checked = program.checks_offsets and job.sequences > 0
             lod = held_levels(levels, rows, launcher, is_checked) if levels else []
             return run_whole(program, job, arrays, lod, launcher)
         except Exception:

@@ -134,7 +134,7 @@ class Inferred(NamedTuple):
     finds_rows: bool = False
     """On the CPU, the pass finds a sparse gradient's rows itself if the job is one block, and gives `FoundRows`."""
     checks_offsets: bool = False
-    """On a GPU, the main pass checks the last level of the LoD as it reads it, which saves a launch."""
+    """The main pass checks the last level of the LoD, and the passes before it are safe with any."""
     merge: Merge | None = None
     """As for a `Node`, for the main pass."""
     is_likelihood: bool = True

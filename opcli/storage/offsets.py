@@ -103,8 +103,8 @@ def held_levels(levels: Sequence[tuple[Any, Form]], rows: int, launcher: Launche
             level = as_offsets(np.asarray(level), form, 0, total)
         if (sequences := len(level) - 1) < 0:
             raise Fault(0)
-        device = launcher if launcher.module == "cpu" or type(level) is not np.ndarray else HOST
         if found or not is_checked:
+            device = launcher if launcher.module == "cpu" or type(level) is not np.ndarray else HOST
             device.run(check_offsets, sequences // RUN + 1, 8 * RUN, level, total, team=device.team_for(RUN))
         found.insert(0, level)
         total = sequences

@@ -20,7 +20,8 @@ def _least(builder: Any, a: Any, b: Any) -> Any:
 def _first_entry(builder: Any, matrix: Any, args: Any) -> Any:
     """For the arguments (array, row, column). The row comes last, so that a loop over rows adds only that."""
     width = builder.extract_value(args[0], 2)
-    start = _least(builder, args[2], builder.sub(width, _least(builder, width, I64(matrix.lanes))))
+    last_start = builder.sub(width, _least(builder, width, I64(matrix.lanes)))
+    start = _least(builder, args[2], last_start) if matrix.lanes > LANES else I64(0)  # a narrow row is one strip
     return builder.gep(address(builder, matrix, args[0], I64(0), start), [builder.mul(args[1], width)])
 
 
@@ -42,7 +43,7 @@ def load_strip(typing: Any, array: Any, row: Any, column: Any) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         if array.lanes <= LANES:
-            return load_part(context, builder, signature, args)
+            return load_part(context, builder, signature, (*args[:2], I64(0)))
         raws = (builder.load(pointer, align=array.itemsize) for pointer in _pointers(builder, array, args))
         return widen(context, builder, array, cgutils.pack_array(builder, list(raws)))
 

@@ -20,7 +20,7 @@ def assign(item: int, rows: Rows, cut: Cut, roots: int, picks: Picks, dy: Matrix
     """Write each row's term of the table's gradient, and the gradient of its weight."""
     s, begin, end = span(cut, item)
     real = type_of(dy)
-    bad = has_bad_offsets(cut, item)
+    bad = has_bad_offsets(item, cut)
     if s < 0:
         return bad
     share = real(1) / divisor(real(length(cut, s)), roots, real(1))
@@ -56,7 +56,7 @@ class Gradient(Pooling):
         launcher = self.launcher
         count = len(block.rows)
         dy = self.slopes(block)
-        # A GPU checks the offsets as it goes, and bad ones would leave rows without a pick.
+        # Bad offsets would leave rows without a pick, and a GPU goes on after it has found them.
         room = launcher.empty if launcher.module == "cpu" else launcher.zeros
         slots = room((count, 1), np.int64)
         weights = room((count, 1), self.plan.dtype)

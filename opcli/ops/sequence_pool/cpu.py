@@ -5,6 +5,7 @@ from typing import NamedTuple
 from opcli.kernels import LANES, native
 from opcli.kernels.launch import Threads
 from opcli.kernels.primitives import Matrix, any_of, count_of, first_of, last_of, load, positions
+from opcli.kernels.scalars import last_at_most
 from opcli.kernels.signature import Kernel, scratch
 from opcli.kernels.tiles import strip_lanes
 from opcli.ops.job import Block
@@ -13,7 +14,18 @@ from opcli.ops.sequence_pool import ROOTS, passes
 from opcli.ops.sequence_pool.cpu_maxima import maximum
 from opcli.ops.sequence_pool.cpu_spread import SPARE, Streamed, spread
 from opcli.ops.sequence_pool.cpu_sums import add
-from opcli.ops.sequence_pool.rows import COUNT, FIRST, LAST, Cut, Pooled, Rows, Rule, bounds, span
+from opcli.ops.sequence_pool.rows import (
+    COUNT,
+    FIRST,
+    LAST,
+    Cut,
+    Pooled,
+    Rows,
+    Rule,
+    bounds,
+    has_bad_offsets,
+    is_in_pieces,
+)
 
 PIECE = 1 << 17  # entries
 LONG = 8  # pieces
@@ -42,8 +54,10 @@ def count_mask(s: int, mask: Matrix, cut: Cut, census: Matrix) -> bool:
     return bad
 
 
-def has_piece(slot: int, cut: Cut) -> bool:
-    return span(cut, slot)[0] >= 0
+def has_piece(i: int, cut: Cut) -> bool:
+    """A sequence in pieces holds the block's first row, its last, or one at a multiple of `cut.longest`."""
+    row = cut.first + min(i * cut.longest, cut.rows - 1)
+    return is_in_pieces(cut, last_at_most(cut.offsets, len(cut.offsets) - 1, row))
 
 
 class Census(passes.Census):
@@ -101,7 +115,7 @@ class Forward(passes.Forward):
         return tile, LONG * tile
 
     def may_have_pieces(self, cut: Cut) -> bool:
-        return native.call(has_piece, 0, cut.slots, (cut,)) != native.DONE
+        return native.call(has_piece, 0, cut.rows // cut.longest + 2, (cut,)) != native.DONE
 
     def reduce(self, rows: Rows, cut: Cut, rule: Rule, out: Pooled, pieces: Pooled) -> None:
         launch = self.plan.kept[_launch]
@@ -123,5 +137,6 @@ class Gradient(passes.Pooling):
         tile = scratch(1, rows * dx.shape[1] + SPARE * LANES, dx.dtype)
         choices = scratch(2, max(self.launcher.vectors(dx.shape[1]), 1) * LANES, dx.dtype)
         out = Streamed(dx.reshape(1, -1), tile, choices)
-        args = block.get("Mask"), self.cut(block, rows), roots, dy, out
-        self.launcher.run(spread, len(dx), dx.shape[1] * dx.itemsize + 16, *args)
+        cut = self.cut(block, rows)
+        self.launcher.run(has_bad_offsets, len(dy), 8, cut)
+        self.launcher.run(spread, len(dx), dx.shape[1] * dx.itemsize + 16, block.get("Mask"), cut, roots, dy, out)

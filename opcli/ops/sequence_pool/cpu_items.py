@@ -19,12 +19,12 @@ FEW_LANES = 48  # up to here, reading a row of padding costs less than a wrong g
 
 
 def _first_sequence(cut: Cut, item: int) -> int:
-    """The first sequence that begins at or after an item."""
+    """The first sequence that begins at or after an item. Even with bad offsets, it goes from 0 up to their number."""
     low = 0
     high = len(cut.offsets) - 1
     while low < high:
         middle = (low + high) >> 1
-        if max(cut.offsets[middle] - cut.first, 0) + middle < item:
+        if min(max(cut.offsets[middle] - cut.first, 0), cut.rows) + middle < item:
             low = middle + 1
         else:
             high = middle
@@ -50,7 +50,7 @@ def rows_of(i: int, cut: Cut, out: Pooled) -> tuple[int, int]:
 
 
 def lie_outside(begin: int, end: int, cut: Cut) -> bool:
-    """Offsets are checked beforehand, but a file may change. A branch costs less than clamping them would."""
+    """With `misses_rows`, the check of the offsets. A branch costs less than clamping them would."""
     return bool(np.uint64(end) > np.uint64(cut.rows) or np.uint64(begin) > np.uint64(end))
 
 

@@ -7,10 +7,12 @@ import numpy as np
 from opcli.kernels import LANES
 from opcli.kernels.primitives import cast, hidden, load_strip, present, store_strip, where
 from opcli.ops.sequence_pool.cpu_items import fetch, lie_outside, results_of, rows_ahead, rows_of
-from opcli.ops.sequence_pool.rows import BAD, Cut, Pooled, Rows, Rule, end_row, source
+from opcli.ops.sequence_pool.rows import BAD, Cut, Pooled, Rows, Rule, end_row, misses_rows, source
 
 
 def maximum(start: int, stop: int, rows: Rows, cut: Cut, rule: Rule, out: Pooled) -> int:
+    if misses_rows(cut):
+        return 0
     x = rows.values
     is_plain = not (present(rows.ids) or present(rows.mask))
     first, last = results_of(start, stop, cut, out)

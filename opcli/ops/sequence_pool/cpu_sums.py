@@ -29,7 +29,7 @@ from opcli.kernels.primitives import (
 )
 from opcli.kernels.tables import locate
 from opcli.ops.sequence_pool.cpu_items import AHEAD, FEW_LANES, fetch, lie_outside, results_of, rows_ahead, rows_of
-from opcli.ops.sequence_pool.rows import BAD, Cut, Pooled, Rows, Rule, divisor, source
+from opcli.ops.sequence_pool.rows import BAD, Cut, Pooled, Rows, Rule, divisor, misses_rows, source
 
 SHORT = 128  # rows that are added up in one go
 BAND = 32  # rows of a longer sequence
@@ -119,6 +119,8 @@ def _mend(i: int, rows: Rows, cut: Cut, roots: int, out: Pooled) -> None:
 
 def add(start: int, stop: int, rows: Rows, cut: Cut, rule: Rule, out: Pooled) -> int:
     """Rows of one strip are pooled in one loop. Wider ones go a sequence at a time, so that it is read in order."""
+    if misses_rows(cut):
+        return 0
     width = out.values.shape[1]
     real = type_of(out.values)
     roots = 0 if present(out.owners) else rule.roots

@@ -47,7 +47,7 @@ def _fetch(rows: Rows, r: int, end: int, c: int, nothing: Vector) -> tuple[Vecto
 def add(item: int, rows: Rows, cut: Cut, rule: Rule, out: Pooled, pieces: Pooled) -> bool:
     s, begin, end = claim(cut, item, pieces.owners)
     real = type_of(out.values)
-    bad = has_bad_offsets(cut, item)
+    bad = has_bad_offsets(item, cut)
     if s < 0:
         return bad
     count = length(cut, s)
@@ -77,7 +77,7 @@ def _higher(best: Vector, place: Vector, value: Vector, r: int, nan_wins: bool) 
 
 def maximum(item: int, rows: Rows, cut: Cut, rule: Rule, out: Pooled, pieces: Pooled) -> bool:
     s, begin, end = claim(cut, item, pieces.owners)
-    bad = has_bad_offsets(cut, item)
+    bad = has_bad_offsets(item, cut)
     for c in range(rank() * LANES, out.values.shape[1] if s >= 0 else 0, team() * LANES):
         head = end_row(cut, s, False) - cut.first
         least = cast(-math.inf, out.values)
@@ -112,7 +112,7 @@ def spread(item: int, mask: Matrix, cut: Cut, roots: int, dy: Matrix, dx: Matrix
         slope = load(dy, s, c) / divisor(real(length(cut, s)), roots, real(1))
         for r in range(begin, end):
             store(dx, r, c, cast(0, dx) if present(mask) and mask[r, 0] == 0 else slope)
-    return has_bad_offsets(cut, item)
+    return has_bad_offsets(item, cut)
 
 
 def _shape_of_teams(launcher: Any, *arrays: Any) -> dict[str, Any]:

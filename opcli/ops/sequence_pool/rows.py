@@ -84,13 +84,15 @@ def bounds(cut: Cut, s: int) -> tuple[int, int]:
     return begin, min(max(cut.offsets[s + 1] - cut.first, begin), cut.rows)
 
 
-def has_bad_offsets(cut: Cut, item: int) -> bool:
-    """Whether the item is a sequence whose offsets fall; or, if the block is the whole job, that do not cover it."""
+def misses_rows(cut: Cut) -> bool:
+    """Whether the block is the whole job, and its offsets do not begin and end with its rows."""
+    return cut.is_whole and (cut.offsets[0] != 0 or cut.offsets[len(cut.offsets) - 1] != cut.rows)
+
+
+def has_bad_offsets(item: int, cut: Cut) -> bool:
+    """Whether the item is a sequence whose offsets fall. The first also answers for `misses_rows`."""
     s = item - cut.slots
-    if s < 0:
-        return False
-    is_outside = (s == 0 and cut.offsets[0] != 0) or (s == len(cut.offsets) - 2 and cut.offsets[s + 1] != cut.rows)
-    return cut.offsets[s + 1] < cut.offsets[s] or (cut.is_whole and is_outside)
+    return s >= 0 and (cut.offsets[s + 1] < cut.offsets[s] or (s == 0 and misses_rows(cut)))
 
 
 def is_in_pieces(cut: Cut, s: int) -> bool:

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch._C import _are_functorch_transforms_active, _is_tracing
+from torch._C._functorch import unwrap_if_dead
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
@@ -32,6 +33,12 @@ is_jit_tracing = _is_tracing
 def is_watched() -> bool:
     """Whether a tracer, a transform or a mode must see each operation."""
     return is_in_torch_dispatch_mode() or is_transformed()
+
+
+def apply_directly(function: type[torch.autograd.Function], first: Any, values: Iterable[Any]) -> Any:
+    """`function.apply(first, *values)` outside any transform, without the Python that PyTorch wraps around it."""
+    arguments = [unwrap_if_dead(each) if isinstance(each, torch.Tensor) else each for each in values]
+    return super(torch.autograd.Function, function).apply(first, *arguments)
 
 
 def has_tangent(values: Iterable[Any]) -> bool:

@@ -5,9 +5,9 @@ marked as free for the system to take back, is capped, and beyond KEPT gives way
 """
 
 import contextlib
-import math
 import mmap
 import weakref
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -76,13 +76,13 @@ def _rounded_up(size: int) -> int:
 
 def aligned(shape: Shape, dtype: Any) -> Array:
     """Zeros that begin a cache line, which NumPy's do not."""
-    room = np.zeros(math.prod(shape) * np.dtype(dtype).itemsize + 64, np.uint8)
+    room = np.zeros(prod(shape) * np.dtype(dtype).itemsize + 64, np.uint8)
     return np.ndarray(shape, dtype, room, -room.ctypes.data % 64)
 
 
 def zeros(shape: Shape, dtype: Any, seldom_touched: bool = False) -> Array:
     """Fresh pages are zeros already, and only those that are touched take memory."""
-    size = math.prod(shape) * np.dtype(dtype).itemsize
+    size = prod(shape) * np.dtype(dtype).itemsize
     if size < 2 * HUGE_PAGE:
         return np.zeros(shape, dtype) if size < 1 << 18 else aligned(shape, dtype)
     return np.ndarray(shape, dtype, _fresh(_rounded_up(size), huge=not seldom_touched))
@@ -90,7 +90,7 @@ def zeros(shape: Shape, dtype: Any, seldom_touched: bool = False) -> Array:
 
 def recycled(shape: Shape, dtype: Any) -> tuple[Array, bool]:
     """An array of at least LEAST bytes, and whether it is fresh, and so holds zeros."""
-    size = math.prod(shape) * np.dtype(dtype).itemsize
+    size = prod(shape) * np.dtype(dtype).itemsize
     pages, is_fresh = _take(_rounded_up(size))
     array = np.ndarray(shape, dtype, pages)  # NumPy makes this array the base of every view of it
     weakref.finalize(array, _give_back, pages).atexit = False
@@ -98,6 +98,6 @@ def recycled(shape: Shape, dtype: Any) -> tuple[Array, bool]:
 
 
 def empty(shape: Shape, dtype: Any) -> Array:
-    if (count := math.prod(shape)) * 8 < LEAST or count * np.dtype(dtype).itemsize < LEAST:
+    if (count := prod(shape)) * 8 < LEAST or count * np.dtype(dtype).itemsize < LEAST:
         return np.empty(shape, dtype)
     return recycled(shape, dtype)[0]

@@ -37,17 +37,20 @@ def is_usable(array: Any, dtype: DType) -> bool:
     return type(array) is not ndarray or ((flags := array.flags).c_contiguous and flags.aligned)
 
 
+def copied(rows: Array, dtype: DType) -> Array:
+    matrix = buffers.empty(rows.shape, dtype)
+    matrix[...] = rows
+    return matrix
+
+
 def convert(rows: Any, dtype: DType, label: str, shape: Shape, start: int = 0, hint: Sequence[Words] = ()) -> Any:
     """A matrix as kernels take it, which holds the rows from `start` on of a tensor of `shape`."""
     if is_usable(rows, dtype):
         return rows
     rows = np.asarray(rows)
-    matrix = buffers.empty(rows.shape, dtype)
     if rows.dtype == dtype or rows.dtype.kind in "ib" or (rows.dtype.kind == "u" and rows.dtype.itemsize < 8):
-        matrix[...] = rows
-        return matrix
+        return copied(rows, dtype)
     if dtype.kind == "i":
         _check_whole(rows, label, shape, start, hint)
     with np.errstate(over="ignore", invalid="ignore"):
-        matrix[...] = widened(rows) if is_bfloat16(rows.dtype) else rows
-    return matrix
+        return copied(widened(rows) if is_bfloat16(rows.dtype) else rows, dtype)

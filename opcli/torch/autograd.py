@@ -9,7 +9,14 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 import torch
 
-from opcli.devices.torch_internals import assert_in_graph, has_tangent, is_jit_tracing, is_transformed, is_watched
+from opcli.devices.torch_internals import (
+    apply_directly,
+    assert_in_graph,
+    has_tangent,
+    is_jit_tracing,
+    is_transformed,
+    is_watched,
+)
 from opcli.errors import InputError
 from opcli.ops.declare import Operator
 from opcli.ops.losses import SEQUENCE_LOSS
@@ -108,7 +115,7 @@ def shaped_like(tensor: torch.Tensor, results: Mapping[str, torch.Tensor], name:
     if rows is None:
         return values if values.shape == shape else values.reshape(shape)
     values = values if len(shape) == 2 else values.reshape(-1, *shape[1:])
-    return torch.sparse_coo_tensor(rows.unsqueeze(0), values, shape, check_invariants=False, is_coalesced=True)
+    return torch.sparse_coo_tensor(rows[None], values, shape, check_invariants=False, is_coalesced=True)
 
 
 def _refuse_forward_mode() -> NoReturn:
@@ -240,7 +247,10 @@ def run_call(call: Call, tensors: Mapping[str, Any]) -> dict[str, torch.Tensor]:
     outputs, also, grad_ones = call.wanted
     adds_main = outputs is not None and main and main not in outputs and not call.wanted.is_backward
     node = _Node(call.asking(Wanted(outputs, (*also, main), grad_ones)) if adds_main else call, tuple(tensors))
-    values = (_Transformable if transformed else _Eager).apply(node, *tensors.values())
+    if transformed:
+        values = _Transformable.apply(node, *tensors.values())
+    else:
+        values = apply_directly(_Eager, node, tensors.values())
     results = dict(zip(node.results, values, strict=True))
     if adds_main:  # the backward pass needs its shape and its LoD, and the caller does not
         return {name: value for name, value in results.items() if name.partition("@LOD")[0] != main}

@@ -117,6 +117,11 @@ class Program(Plan):
         return tuple(name for name, slot in self.whole.reads.items() if slot.tensor.role in (Role.TABLE, Role.TILED))
 
     @cached_property
+    def has_rest(self) -> bool:
+        """Whether a result goes neither by rows nor by sequences, so that no block holds it."""
+        return any(slot.tensor.role not in (ROW, SEQUENCE) for slot in self.outputs.values())
+
+    @cached_property
     def whole(self) -> Sweep:
         """All the nodes, for a job of one block."""
         return self._sweep(self.nodes)

@@ -15,7 +15,7 @@ from opcli.ops.job import Block, Job
 from opcli.ops.padding import on_host
 from opcli.ops.plan import A_ROW_EACH_SEQUENCE, Slot
 from opcli.ops.tensors import Kind, Role
-from opcli.storage.convert import convert, is_usable
+from opcli.storage.convert import convert, copied, is_usable
 from opcli.storage.offsets import Offsets, Regular, Sequences
 from opcli.storage.source import Access, Source
 
@@ -57,6 +57,8 @@ def as_matrix(job: Job, slot: Slot, rows: Any, count: int, start: int = 0) -> An
     matrix = rows if rows.shape == (count, slot.width) else rows.reshape(count, slot.width)
     if is_usable(matrix, slot.dtype):
         return matrix
+    if matrix.dtype == slot.dtype:  # as for the gradient of a sum, which autograd gives with strides of 0
+        return copied(matrix, slot.dtype)
     hint = job.plan.operator.or_soft_labels(". If these are soft labels, give ") if slot.tensor.target else ()
     hint = (", and a mask holds only 0 and 1",) if slot.tensor.kind is Kind.MASK else hint
     shape = job.as_stored(slot, job.shape(slot)) if slot.width == 1 else job.shape(slot)

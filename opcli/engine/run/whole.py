@@ -29,19 +29,21 @@ def run_whole(
     program: Program, job: Job, arrays: Mapping[str, Any], lod: list[Any], launcher: Launcher
 ) -> dict[str, Any]:
     """`lod` has the offsets of each level, as int64."""
-    block = given = Block(range(job.rows))
+    rows = job.rows
     if program.by_sequence:
-        given.sequences = range(job.sequences)
-        given.offsets = lod[-1] if lod else evenly(job.sequences, job.lead[-1])
+        given = Block(range(rows), range(job.sequences), lod[-1] if lod else evenly(job.sequences, job.lead[-1]))
+    else:
+        given = Block(range(rows))
     for name, slot in program.whole.reads.items():
         role = slot.tensor.role
-        count = job.rows if role is ROW else job.sequences if role is SEQUENCE else slot.shape[0]
+        count = rows if role is ROW else job.sequences if role is SEQUENCE else slot.shape[0]
         given[name] = as_matrix(job, slot, arrays[name], count)
     if program.derived or program.screens:
         job = survey.with_labels(program, job, partial(_indices, program, job, given))
     finds_rows = program.sparse and (program.finds_rows or launcher.module != "cpu")
     if program.sparse and not finds_rows:
         job = survey.with_table_rows(program, job, partial(_indices, program, job, given))
+    block = given
     if launcher.module != "cpu":
         block = given.holding(dict(zip(given, map(launcher.put, given.values()), strict=True)))
         block.offsets = launcher.put(block.offsets)
@@ -66,7 +68,7 @@ def run_whole(
             sink = ArraySink(results.layouts(program, job, [], but=found), launcher)
             results.write_rest(program, job, [], runner.finish(), sink)
             found |= sink.arrays()
-        elif not found.keys() >= program.outputs.keys():
+        elif program.has_rest:
             for name, [(_, values)] in runner.finish().items():
                 if name in program.sparse:
                     rows, height = sparse_names(name)

@@ -59,7 +59,7 @@ def rows_ahead(rows: Rows, end: int) -> int:
     x = rows.values
     strip = LANES * x.itemsize
     if not present(rows.ids):
-        return max(AHEAD // strip, 8)
+        return max(AHEAD // strip, 3)
     most_rows, most_bytes = FROM_MEMORY if len(x) * x.shape[1] * x.itemsize > UNCACHED else FROM_CACHE
     return min(most_bytes // (strip + 64), most_rows, len(rows.ids) - end)
 

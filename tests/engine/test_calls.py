@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from functools import partial
 
 import numpy as np
 import pytest
@@ -107,3 +108,20 @@ def test_equal_values_that_are_not_the_same_share_no_plan(planned):
         by_argument = opcli.run("sequence-pool", empty, pad_value=pad)
         by_tensor = opcli.run("sequence-pool", empty | {"pad_value": pad})
         assert np.signbit(by_argument["Out"][0, 0]) == np.signbit(by_tensor["Out"][0, 0]) == np.signbit(pad)
+
+
+@pytest.mark.parametrize("pooltype", ["SUM", "MAX", "LAST"])
+@pytest.mark.parametrize("grad", [False, True])
+@pytest.mark.parametrize(("operator", "data"), [("sequence-pool", "X"), ("embedding-pool", "Ids")])
+def test_a_repeated_call_refuses_any_bad_offsets(operator, data, grad, pooltype, rng):
+    """The kernels check them as they go, in the ranges of several threads."""
+    rows = 30_000
+    tensors = {"X": np.ones((rows, 2), "f4")} if data == "X" else {"Ids": np.arange(rows) % 6, "W": W}
+    good = np.arange(0, rows + 1, 3)
+    call = partial(opcli.run, operator, grad_ones=grad, pooltype=pooltype, threads=3)
+    call(tensors | {f"{data}@LOD0": good})
+    for at in (0, 1, len(good) - 2, len(good) - 1, *rng.integers(len(good), size=4)):
+        for value in (-(2**63), -1, good[at] - 4, good[at] + 4, rows + 1, 2**63 - 1):
+            bad = np.where(np.arange(len(good)) == at, value, good)
+            with pytest.raises(opcli.InputError, match=rf"{data}@LOD0.* but .*LoD"):
+                call(tensors | {f"{data}@LOD0": bad})

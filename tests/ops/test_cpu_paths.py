@@ -10,6 +10,7 @@ from opcli.host import arithmetic_dtype
 from opcli.kernels import native, tiles
 from opcli.kernels.primitives import load_strip, store_strip
 from opcli.ops.case import offsets
+from opcli.ops.sequence_pool import cpu as sequence_pool
 
 
 def pool(x, lengths, pooltype="SUM", **options):
@@ -51,6 +52,14 @@ def test_a_sum_does_not_overflow_on_the_way(width, length):
     x[length + length // 2 :] *= -1
     np.testing.assert_allclose(pool(x, [length, length], "AVERAGE"), [[3e38] * width, [0] * width], 1e-6, 1e32)
     assert pool(x, [length, length])[0].tolist() == [np.inf] * width
+
+
+def test_a_long_sequence_is_found_wherever_it_lies():
+    longest = sequence_pool.LONG * (sequence_pool.PIECE // 500)
+    for before in (0, 1, longest - 1, longest, longest + 1):
+        for after in (0, 1, longest):
+            lengths = [before, longest + 1, after]
+            assert pool(np.ones((sum(lengths), 500), "f4"), lengths)[:, -1].tolist() == lengths
 
 
 def test_tiny_and_special_values_are_summed_exactly():

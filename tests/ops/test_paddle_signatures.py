@@ -6,8 +6,15 @@ from helpers import POOL, SCE, SCORES, assert_close, log_softmax, refused, run, 
 from inputs import layer
 
 import opcli
+from opcli.ops import find
 
 PADDLE = {"compat": "paddle"}
+
+
+@pytest.mark.parametrize(("theirs", "ours"), [("softmax_with_cross_entropy", SCE), ("cross_entropy2", "cross-entropy")])
+def test_paddles_names_of_operators(theirs, ours):
+    assert find(theirs) == (find(ours)[0], False)
+    assert find(f"{theirs}_grad") == (find(ours)[0], True)
 
 
 def test_a_logit_is_at_most_64_below_the_largest():

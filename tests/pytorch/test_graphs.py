@@ -253,3 +253,12 @@ def test_meta_tensors_and_settings_that_a_graph_cannot_know():
         run(SCE, {"Logits": x, "Label": y})
     with pytest.raises(opcli.InputError, match="graph does not know"):
         run(SCE, {"Logits": x, "Label": y, "shift": torch.tensor(True)})
+
+
+def test_a_tensor_that_outlives_its_transform_keeps_its_gradient():
+    x = torch.randn(3, 4, requires_grad=True)
+    kept = []
+    torch.func.grad(lambda y: kept.append(x * y) or y)(torch.tensor(2.0))
+    loss = run(SCE, {"Logits": kept[0], "Label": torch.arange(3)})["Loss"].sum()
+    expected = F.cross_entropy(2 * x, torch.arange(3), reduction="sum")
+    torch.testing.assert_close(gradients(loss, x), gradients(expected, x))

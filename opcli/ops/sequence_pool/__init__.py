@@ -108,7 +108,7 @@ def explain(job: Job, block: Block, sequence: int) -> None:
     empty = block["Census"][:, :1] == 0 if "Census" in block else begins == ends
     bad = np.where(empty, index != -1, (index < begins) | (index >= ends))
     for s in np.flatnonzero(bad.any(1))[:1].tolist():
-        inside = "is empty, so it must be -1" if empty[s, 0] else f"holds rows {begins[s, 0]} to {ends[s, 0] - 1}"
+        inside = "is empty, so it must be -1" if empty[s, 0] else f"holds rows {begins[s, 0]} to {int(ends[s, 0]) - 1}"
         refuse_first(job, block, "MaxIndex", bad, f", but sequence {block.sequences[s]} {inside}")
     left_out = block["Mask"][:, 0] == 0 if "Mask" in block else np.zeros(len(block.rows), bool)
     if "Ids" in block:

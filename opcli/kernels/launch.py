@@ -7,13 +7,13 @@ import numpy as np
 
 from opcli.host import Array, DType, Shape, buffers, threads
 from opcli.kernels import LANES, Fault, crew, native
-from opcli.kernels.primitives import Matrix
+from opcli.kernels.primitives import Matrix, stream
 from opcli.kernels.signature import Kernel
 
 if TYPE_CHECKING:
     from opcli.kernels.tables import RowSums
 
-MOST_CLEARED = 64 << 20  # bytes
+MOST_CACHED = 64 << 20  # bytes of zeros; more are written past the cache
 
 
 class Launcher:
@@ -108,6 +108,10 @@ def clear(start: int, stop: int, data: Matrix) -> None:
         data[at] = 0
 
 
+def clear_past_cache(i: int, lines: Matrix) -> None:
+    stream(lines, i, 0, 0)
+
+
 class Threads(Launcher):
     """A kernel's result must not depend on how its range is cut: the cuts follow the thread count."""
 
@@ -123,15 +127,18 @@ class Threads(Launcher):
         return self._count or threads.usable_cores()
 
     def zeros(self, shape: Shape, dtype: Any) -> Array:
-        """Threads clear recycled memory sooner than the system clears fresh pages.
-
-        But what is much larger than the cache is better cleared by the system, just before a kernel touches it.
-        """
-        if not buffers.LEAST <= math.prod(shape) * np.dtype(dtype).itemsize <= MOST_CLEARED:
+        """Threads clear recycled memory sooner than the system clears fresh pages."""
+        if math.prod(shape) * np.dtype(dtype).itemsize < buffers.LEAST:
             return buffers.zeros(shape, dtype)
         array, is_fresh = buffers.recycled(shape, dtype)
-        if not is_fresh:
-            self.run(clear, array.nbytes, 1, array.reshape(-1).view(np.uint8))
+        if is_fresh:
+            return array
+        data = array.reshape(-1).view(np.uint8)
+        if len(data) > MOST_CACHED:
+            lines = len(data) // 64
+            self.run(clear_past_cache, lines, 64, data[: 64 * lines].view(np.int32).reshape(lines, LANES))
+            data = data[64 * lines :]
+        self.run(clear, len(data), 1, data)
         return array
 
     def vectors(self, count: int) -> int:

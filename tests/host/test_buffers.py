@@ -1,6 +1,7 @@
 """Memory that is used again."""
 
 import numpy as np
+import pytest
 
 from opcli.host import buffers
 from opcli.kernels.launch import Threads
@@ -25,9 +26,10 @@ def test_idle_memory_is_capped(monkeypatch):
     assert sum(map(len, buffers._idle)) <= 20 << 20
 
 
-def test_recycled_zeros_are_zeros():
+@pytest.mark.parametrize("rows", [1_000_003, 6_000_003])
+def test_recycled_zeros_are_zeros(rows):
     for _ in range(3):
-        array = Threads(3).zeros((1_000_003, 3), np.float32)
+        array = Threads(3).zeros((rows, 3), np.float32)
         assert not array.any()
         array[...] = 1
         del array

@@ -174,7 +174,9 @@ class InPanels(Pass[Launcher]):
         log_q = expected_counts(launcher, self.law, labels, dtype)[1]
         for rows in panels.spans(len(labels), panels.panel_rows(launcher, len(self.sampled) + self.plan["D"], dtype)):
             targets = Targets(labels[rows], ignored)
-            x = gather(launcher, block["X"][rows], self.sampled.dtype, None, targets)
+            x = block["X"][rows]
+            if self.plan.grad or x.dtype != self.sampled.dtype:  # a gradient must not add up what lies in the padding
+                x = gather(launcher, x, self.sampled.dtype, None, targets)
             columns = launcher.empty(targets.labels.shape, np.int64)
             z = panels.logits(launcher, x, self.sampled, dtype)
             yield rows, Panel(x, targets, log_q[rows], z, slots[rows], columns)

@@ -71,8 +71,8 @@ def run_whole(
         elif program.has_rest:
             for name, [(_, values)] in runner.finish().items():
                 if name in program.sparse:
-                    rows, height = sparse_names(name)
-                    found[rows], found[name] = values
+                    row_numbers, height = sparse_names(name)
+                    found[row_numbers], found[name] = values
                     found[height] = np.array(program.outputs[name].shape[0], np.int64)
                 elif name in program.outputs:
                     found[name] = launcher.put(values).reshape(program.outputs[name].shape)

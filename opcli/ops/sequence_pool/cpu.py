@@ -33,8 +33,8 @@ WORTH_COMPILING = 128 << 10  # bytes; all smaller blocks share two variants of a
 TILE = 4096  # entries
 
 
-def count_mask(s: int, mask: Matrix, cut: Cut, census: Matrix) -> bool:
-    """As `take_census`, for whole sequences with a mask alone, which is one row here."""
+def count_mask(s: int, mask: Matrix, cut: Cut, finds_ends: bool, census: Matrix) -> bool:
+    """As `take_census`, for whole sequences with a mask alone, which is one row here. A sum needs only the count."""
     count = 0
     first = last = -1
     bad = False
@@ -45,8 +45,9 @@ def count_mask(s: int, mask: Matrix, cut: Cut, census: Matrix) -> bool:
         live = (entries != 0) & inside
         bad |= any_of(live & (entries != 1))
         found = count_of(live)
-        first = cut.first + r + first_of(live) if (count == 0) & (found > 0) else first
-        last = cut.first + r + last_of(live) if found else last
+        if finds_ends:
+            first = cut.first + r + first_of(live) if (count == 0) & (found > 0) else first
+            last = cut.first + r + last_of(live) if found else last
         count += found
     census[s, COUNT] = count
     census[s, FIRST] = first
@@ -66,7 +67,9 @@ class Census(passes.Census):
             return super().__call__(block)
         census = block["Census"]
         size = 8 * len(block.rows) / len(census) + 128
-        self.launcher.run(count_mask, len(census), size, block["Mask"].reshape(1, -1), self.cut(block), census)
+        mask = block["Mask"].reshape(1, -1)
+        finds_ends = self.plan.attrs["pooltype"] not in ROOTS
+        self.launcher.run(count_mask, len(census), size, mask, self.cut(block), finds_ends, census)
 
 
 def _width(plan: Plan) -> int:

@@ -71,6 +71,10 @@ def load_strip(array: Matrix, row: int, column: int) -> Vector:
     """
 
 
+def add_strip(array: Matrix, row: int, column: int, weight: Any, sums: Vector) -> Vector:
+    """`fma(load_strip(array, row, column), weight, sums)`, a part at a time, so that only the sums take registers."""
+
+
 def store_strip(array: Matrix, row: int, column: int, value: Any, stop: int) -> None:
     """As `store_over`, to the places that `load_strip` reads."""
 

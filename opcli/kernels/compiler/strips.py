@@ -10,7 +10,7 @@ from opcli.kernels import LANES
 from opcli.kernels.compiler.halves import widen
 from opcli.kernels.compiler.matrix import address
 from opcli.kernels.compiler.memory import INDICES, as_stored, load_part, prefetch_bytes, storing
-from opcli.kernels.compiler.vector import I64, Vector, parts_of
+from opcli.kernels.compiler.vector import I64, Vector, call, coerce, parts_of, suffix
 
 
 def _least(builder: Any, a: Any, b: Any) -> Any:
@@ -37,17 +37,38 @@ def _pointers(builder: Any, matrix: Any, args: Any) -> Iterator[Any]:
         yield builder.bitcast(builder.gep(first, [offset]), Vector(matrix.raw, LANES).llvm.as_pointer())
 
 
+def _loads(context: Any, builder: Any, signature: Any, args: Any) -> Iterator[Any]:
+    """Each part of the strip. Its load is emitted when it is asked for."""
+    matrix = signature.args[0]
+    if matrix.lanes <= LANES:
+        yield load_part(context, builder, signature, (*args[:2], I64(0)))
+    else:
+        for pointer in _pointers(builder, matrix, args):
+            yield widen(context, builder, matrix, builder.load(pointer, align=matrix.itemsize))
+
+
+def _joined(builder: Any, parts: list[Any]) -> Any:
+    return cgutils.pack_array(builder, parts) if len(parts) > 1 else parts[0]
+
+
 @intrinsic
 def load_strip(typing: Any, array: Any, row: Any, column: Any) -> Any:
-    result = Vector(array.dtype, array.lanes)
-
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        if array.lanes <= LANES:
-            return load_part(context, builder, signature, (*args[:2], I64(0)))
-        raws = (builder.load(pointer, align=array.itemsize) for pointer in _pointers(builder, array, args))
-        return widen(context, builder, array, cgutils.pack_array(builder, list(raws)))
+        return _joined(builder, list(_loads(context, builder, signature, args)))
 
-    return result(array, *INDICES), emit
+    return Vector(array.dtype, array.lanes)(array, *INDICES), emit
+
+
+@intrinsic
+def add_strip(typing: Any, array: Any, row: Any, column: Any, weight: Any, sums: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        kind = Vector(sums.dtype, min(sums.lanes, LANES))
+        factor = coerce(context, builder, args[3], weight, kind)
+        pairs = zip(_loads(context, builder, signature, args), parts_of(builder, args[4]), strict=True)
+        name = f"llvm.fmuladd.{suffix(kind.llvm)}"
+        return _joined(builder, [call(builder, name, kind.llvm, part, factor, total) for part, total in pairs])
+
+    return Vector(array.dtype, array.lanes)(array, *INDICES, weight, sums), emit
 
 
 @intrinsic

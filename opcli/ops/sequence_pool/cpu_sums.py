@@ -13,6 +13,7 @@ from opcli.kernels import LANES
 from opcli.kernels.primitives import (
     Matrix,
     Vector,
+    add_strip,
     any_of,
     cast,
     fma,
@@ -59,7 +60,7 @@ def _add_rows(rows: Rows, top: int, bottom: int, c: int) -> tuple[Vector, int]:
             row = locate(row, rows.lookup)
             if present(rows.lookup.held) and row < 0:
                 return total, BAD
-            total = fma(load_strip(x, row, c), rows.weights[r] if present(rows.weights) else 1, total)
+            total = add_strip(x, row, c, rows.weights[r] if present(rows.weights) else 1, total)
         r = hidden(r + 1)
     return total, count
 

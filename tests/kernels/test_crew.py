@@ -98,7 +98,10 @@ def test_the_leader_works_alone_where_no_thread_can_start(fresh, monkeypatch):
     assert visited(500, 4) == {1}
 
 
-def test_ctrl_c_is_noticed_within_a_job_and_leaves_the_crew_usable(fresh, monkeypatch):
+def test_ctrl_c_is_noticed_within_a_job_and_leaves_the_crew_usable(fresh, monkeypatch, request):
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
+
     def interrupted_once_begun(kernel, *args, call=native.call, **options):
         result = call(kernel, *args, **options)
         if kernel is crew.lead:

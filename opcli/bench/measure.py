@@ -86,6 +86,14 @@ class Row:
                 each.bandwidth_share = limit.floor(self.bytes["read"], self.bytes["written"]) / each.timing.seconds
 
 
+def open_rig(device: str) -> Rig:
+    if device == "cpu":
+        return Rig()
+    from opcli.bench.gpu import GpuRig
+
+    return GpuRig()
+
+
 def in_turns(timers: Sequence[Callable[[], float]], seconds: float) -> list[Timing]:
     """The machine's speed drifts, so each contender gets its `seconds` in several turns."""
     times: list[list[float]] = [[] for _ in timers]

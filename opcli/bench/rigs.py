@@ -37,11 +37,3 @@ class Rig:
     def transfer(self, request: Request, tensors: Tensors) -> float | None:
         """Seconds for a call on the host's arrays, with the copies to the device and back."""
         return None
-
-
-def open_rig(device: str) -> Rig:
-    if device == "cpu":
-        return Rig()
-    from opcli.bench.gpu import GpuRig
-
-    return GpuRig()

@@ -12,9 +12,10 @@ from opcli.checks.sparse import compare_operands, operand, parts_of
 from opcli.checks.tolerance import Tolerance, Verdict, compare_tensors
 from opcli.errors import InputError, NotNumbers
 from opcli.host import Array
+from opcli.storage.container import Container, Selected
 from opcli.storage.members import answering, only
 from opcli.storage.offsets import Offsets
-from opcli.storage.source import PLAIN, Access, Container, Selected, Source, check_written
+from opcli.storage.source import PLAIN, Access, Source, check_written
 from opcli.storage.spelling import level_name
 
 EXPECTED, TOLERANCE = "expected", "tolerance"

@@ -8,10 +8,10 @@ from opcli import ops
 from opcli.checks.compare import Comparison, Scope, compare_containers
 from opcli.checks.tolerance import Tolerance
 from opcli.errors import InputError, UnknownFormat
+from opcli.storage.container import Container
 from opcli.storage.files import Files, Location, is_pattern, stem
 from opcli.storage.formats import SUFFIXES, is_named_like_tensors
 from opcli.storage.listing import files_below
-from opcli.storage.source import Container
 
 
 @dataclass

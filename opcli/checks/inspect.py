@@ -19,9 +19,10 @@ from opcli.errors import Damaged, InputError, MissingAttribute, NotNumbers
 from opcli.host import Shape
 from opcli.ops.job import Job
 from opcli.ops.tensors import MASK, Kind, Tensor
+from opcli.storage.container import Container
 from opcli.storage.files import Files
 from opcli.storage.offsets import Offsets
-from opcli.storage.source import Container, Source, check_written
+from opcli.storage.source import Source, check_written
 from opcli.storage.spelling import level_name, normal
 
 

@@ -15,8 +15,9 @@ from opcli.checks.rounding import allowances
 from opcli.checks.tolerance import Tolerance, Verdict
 from opcli.host import FLOAT64, Array, is_float
 from opcli.storage.arrays import Arrays
+from opcli.storage.container import Container
 from opcli.storage.members import answering
-from opcli.storage.source import Access, Container, Linear, Source, flat
+from opcli.storage.source import Access, Linear, Source, flat
 
 
 @dataclass

@@ -19,8 +19,8 @@ from opcli.checks.problem import Problem
 from opcli.errors import InputError
 from opcli.ops.case import Tensors
 from opcli.storage.arrays import Arrays
+from opcli.storage.container import Container
 from opcli.storage.files import Files
-from opcli.storage.source import Container
 
 SERVER = """
 import sys

@@ -7,9 +7,10 @@ import numpy as np
 from opcli.checks.tolerance import Tolerance, Verdict, compare_tensors
 from opcli.errors import InputError
 from opcli.host import INT64, Array, arithmetic_dtype, distinct, is_float, memory, widened
+from opcli.storage.container import Container
 from opcli.storage.convert import convert
 from opcli.storage.members import answering, only
-from opcli.storage.source import PLAIN, Access, ArraySource, Container, Source
+from opcli.storage.source import PLAIN, Access, ArraySource, Source
 from opcli.storage.spelling import sparse_names
 
 

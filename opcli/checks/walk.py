@@ -7,10 +7,11 @@ from functools import cache, lru_cache
 
 from opcli import ops
 from opcli.errors import InputError
+from opcli.storage.container import Container
 from opcli.storage.files import in_order
 from opcli.storage.offsets import Offsets, checked_levels
 from opcli.storage.output import RECORD
-from opcli.storage.source import Container, Source
+from opcli.storage.source import Source
 from opcli.storage.spelling import Form, LevelName, level_of, normal, owner_of
 
 

@@ -159,8 +159,7 @@ def command(operator: str | None, source: str | None, against: tuple[str, ...], 
     Without OP it runs the standard suite. With INPUT it times that file's tensors, held in memory.
     """
     from opcli.bench import machine, peers, records
-    from opcli.bench.measure import Contest
-    from opcli.bench.rigs import open_rig
+    from opcli.bench.measure import Contest, open_rig
     from opcli.checks import function
     from opcli.checks.conformance import directions
     from opcli.host.threads import usable_cores

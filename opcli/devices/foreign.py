@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from opcli.devices.gpu import out_of_memory
+from opcli.devices.gpu import not_contiguous, out_of_memory
 from opcli.errors import InputError
 from opcli.kernels import Fault
 from opcli.kernels.gpu import driver
@@ -18,10 +18,6 @@ from opcli.kernels.gpu.card import DeviceArray, Stream, needing_a_gpu, open_card
 from opcli.kernels.gpu.launch import StreamLauncher, launcher_on
 
 T = TypeVar("T")
-
-
-def not_contiguous(name: str) -> InputError:
-    return InputError(f"{name} is on the GPU and is not contiguous. Pass a contiguous copy")
 
 
 def _from_interface(name: str, value: Any) -> Any:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from opcli.devices import Device
+from opcli.devices.device import Device
 from opcli.errors import InputError, Option
 from opcli.host import Array, threads
 from opcli.kernels.gpu.card import Card, Pinned, Stream
@@ -25,6 +25,10 @@ def out_of_memory(card: Card) -> InputError:
         Option("is_sparse", True),
         " if the operator has it",
     )
+
+
+def not_contiguous(name: str) -> InputError:
+    return InputError(f"{name} is on the GPU and is not contiguous. Pass a contiguous copy")
 
 
 class Gpu(Device):

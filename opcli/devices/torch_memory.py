@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from opcli.devices.foreign import not_contiguous
+from opcli.devices.gpu import not_contiguous
 from opcli.devices.torch_internals import current_stream
 from opcli.errors import InputError
 from opcli.host import DType, Shape, named_dtype

@@ -11,8 +11,8 @@ from opcli.engine.request import Request
 from opcli.engine.run import blocks, survey, tables
 from opcli.engine.run.blocks import Bound
 from opcli.ops.job import Job
+from opcli.storage.container import Container
 from opcli.storage.files import Files
-from opcli.storage.source import Container
 
 
 class Prepared(NamedTuple):

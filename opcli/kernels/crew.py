@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 from opcli.host import INT64, buffers
 from opcli.host.threads import MAX_THREADS
 from opcli.kernels import native
-from opcli.kernels.native import DONE
 from opcli.kernels.primitives import (
     Matrix,
     acquire,
@@ -26,7 +25,7 @@ from opcli.kernels.primitives import (
     run_parcel,
     yield_core,
 )
-from opcli.kernels.signature import Kernel
+from opcli.kernels.signature import DONE, PARCEL_BYTES, Kernel
 
 # In bytes that a kernel moves, or would move in the time that it takes:
 LEAST_RANGE = 256 << 10
@@ -155,7 +154,7 @@ class Crew:
     """One caller at a time leads it. Its threads live as long as the process."""
 
     def __init__(self) -> None:
-        rows = (MAX_THREADS, 1, native.PARCEL_BYTES // (8 * WORDS))
+        rows = (MAX_THREADS, 1, PARCEL_BYTES // (8 * WORDS))
         self.board = Board(*(buffers.aligned((count, WORDS), INT64) for count in rows))
         self.parcel = self.board.parcel.ctypes.data
         self.board.seats[0, LOCK] = _held_lock()

@@ -1,17 +1,14 @@
 """What an operator's pass is given to run its kernels with, and the CPU's kind of it."""
 
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from opcli.host import Array, DType, Shape, buffers, threads
 from opcli.kernels import LANES, Fault, crew, native
 from opcli.kernels.primitives import Matrix, stream
-from opcli.kernels.signature import Kernel
-
-if TYPE_CHECKING:
-    from opcli.kernels.tables import RowSums
+from opcli.kernels.signature import DONE, NO_MEMORY, Kernel
 
 MOST_CACHED = 64 << 20  # bytes of zeros; more are written past the cache
 
@@ -95,10 +92,6 @@ class Launcher:
         """
         raise NotImplementedError
 
-    def row_sums(self, rows: int, width: int, dtype: Any, is_narrowed: bool) -> "RowSums":
-        """`is_narrowed` says that the rows are only those in use."""
-        raise NotImplementedError
-
     def wait(self) -> None:
         """Wait until all that was launched is done."""
 
@@ -161,8 +154,8 @@ class Threads(Launcher):
             fault = native.call(kernel, 0, items, args, lanes)
         else:
             fault = crew.share(kernel, items, item_bytes, args, lanes, self._count or threads.usable_cores())
-        if fault != native.DONE:
-            raise MemoryError("cannot allocate a kernel's scratch") if fault == native.NO_MEMORY else Fault(fault)
+        if fault != DONE:
+            raise MemoryError("cannot allocate a kernel's scratch") if fault == NO_MEMORY else Fault(fault)
 
     def matmul(
         self,
@@ -178,11 +171,6 @@ class Threads(Launcher):
         from opcli.kernels import blas
 
         blas.matmul(a.T if flip_a else a, b.T if flip_b else b, out, add, self.count)
-
-    def row_sums(self, rows: int, width: int, dtype: Any, is_narrowed: bool) -> "RowSums":
-        from opcli.kernels.row_sums import OwnedRowSums
-
-        return OwnedRowSums(self, rows, width, dtype, is_narrowed)
 
 
 HOST = Threads(1)

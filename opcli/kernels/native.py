@@ -5,9 +5,7 @@ returns MISMATCH if it was compiled for others. So a call costs under a microsec
 """
 
 import ctypes
-import os
 from collections.abc import Callable
-from functools import cache
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -15,12 +13,10 @@ import numpy as np
 from opcli.host.clock import phase
 from opcli.kernels import LANES
 from opcli.kernels.cache import building, cached
-from opcli.kernels.signature import Kernel, describe
+from opcli.kernels.processor import linker
+from opcli.kernels.signature import ENTRY, MISMATCH, Kernel, describe
 
 Entry: TypeAlias = Callable[..., int]
-ENTRY = "opcli_entry"
-DONE, MISMATCH, NO_MEMORY = -1, -2, -3  # what an entry returns in place of a bad item
-PARCEL_BYTES = 2048
 METH_FASTCALL = 0x80
 
 
@@ -32,33 +28,14 @@ _entries: dict[tuple[Kernel, int], list[Entry]] = {}
 _loaded: dict[tuple[Kernel, int, Any], tuple[Any, _MethodDef]] = {}  # what the entries point into
 
 
-@cache
-def _linker() -> tuple[Any, Any, tuple[str, ...]]:
-    """llvmlite, its JIT, and what code must have been built for to run here."""
-    from llvmlite import __version__, binding
-
-    binding.initialize_native_target()
-    binding.initialize_native_asmprinter()
-    host = binding.get_process_triple(), binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten()
-    jit = binding.create_lljit_compiler(use_jit_link=True)  # which keeps a kernel's constants near its code
-    return binding, jit, (__version__, np.__version__.partition(".")[0], *host)
-
-
-def has_feature(name: str) -> bool:
-    """Whether kernels are compiled for a processor that has this feature, by LLVM's name for it."""
-    with phase("compile"), building:
-        features = _linker()[2][-1]
-    return f"+{name}" in os.environ.get("NUMBA_CPU_FEATURES", features).split(",")
-
-
 def _load(kernel: Kernel, lanes: int, types: tuple[Any, ...]) -> None:
     def build() -> bytes:
         from opcli.kernels.compiler.cpu import object_code
 
         return object_code(kernel, types, lanes)
 
-    binding, jit, host = _linker()
-    builder = binding.JITLibraryBuilder().add_object_img(cached(kernel, (types, lanes, host), build))
+    binding, jit, _, target = linker()
+    builder = binding.JITLibraryBuilder().add_object_img(cached(kernel, (types, lanes, target), build))
     library = builder.add_current_process().export_symbol(ENTRY).link(jit, f"kernel{len(_loaded)}")
     method = _MethodDef(kernel.__name__.encode(), library[ENTRY], METH_FASTCALL, None)
     _loaded[kernel, lanes, types] = library, method

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from opcli.host import Array, DType, is_bfloat16
-from opcli.kernels import LANES, native
+from opcli.kernels import LANES
 from opcli.kernels.launch import Launcher
 from opcli.kernels.primitives import (
     Matrix,
@@ -23,6 +23,7 @@ from opcli.kernels.primitives import (
     store_strip,
     turn_square,
 )
+from opcli.kernels.processor import has_feature
 from opcli.kernels.signature import scratch
 
 STRIP = 64  # columns of the result. Their sums for ROWS rows, and the factors, fit the 32 registers.
@@ -35,7 +36,7 @@ MOST_ROWS = 1024  # of an item
 @cache
 def _is_quicker() -> bool:
     """The gain is measured on AMD alone, so Intel's processors with AMX keep to BLAS."""
-    return native.has_feature("avx512bf16") and not native.has_feature("amx-bf16")
+    return has_feature("avx512bf16") and not has_feature("amx-bf16")
 
 
 def can_multiply(launcher: Launcher, x: DType, w: DType, width: int) -> bool:

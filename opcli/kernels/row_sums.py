@@ -121,6 +121,7 @@ class OwnedRowSums:
     """
 
     def __init__(self, cpu: Threads, rows: int, width: int, dtype: Any, is_narrowed: bool) -> None:
+        """`is_narrowed` says that the rows are only those in use."""
         spill = buffers.zeros((rows, width), np.float64, seldom_touched=True)
         self.cpu = cpu
         self.is_zeroed = not is_narrowed and rows * width * np.dtype(dtype).itemsize > buffers.KEPT

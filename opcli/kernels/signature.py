@@ -13,6 +13,11 @@ from opcli.kernels import primitives
 
 Kernel: TypeAlias = Callable[..., Any]
 
+# Of the function around a CPU kernel, which `native.py` describes:
+ENTRY = "opcli_entry"
+DONE, MISMATCH, NO_MEMORY = -1, -2, -3  # what an entry returns in place of a bad item
+PARCEL_BYTES = 2048
+
 
 class ArrayType(NamedTuple):
     dtype: str

@@ -4,8 +4,9 @@ import math
 from functools import lru_cache
 from typing import Any
 
-from opcli.kernels import LANES, native
+from opcli.kernels import LANES
 from opcli.kernels.primitives import Matrix, Vector, cast, fma, hidden, load, load_whole, prefetch, totals, where
+from opcli.kernels.processor import has_feature
 
 STRIPS = *range(LANES, 8 * LANES, LANES), *range(8 * LANES, 25 * LANES, 2 * LANES)
 """The lanes that a kernel on strips may be compiled for."""
@@ -14,7 +15,7 @@ STRIPS = *range(LANES, 8 * LANES, LANES), *range(8 * LANES, 25 * LANES, 2 * LANE
 @lru_cache(256)
 def strip_lanes(width: int, lane_bytes: int) -> int:
     """The lanes that cover a row in the fewest strips, if each lane takes so many bytes of the registers."""
-    room = 24 * 64 if native.has_feature("avx512f") else 12 * 32
+    room = 24 * 64 if has_feature("avx512f") else 12 * 32
     allowed = [lanes for lanes in STRIPS if lanes * lane_bytes <= room or lanes <= 2 * LANES]
     strips = max(-(-width // allowed[-1]), 1)
     return next(lanes for lanes in allowed if lanes * strips >= width)

@@ -7,19 +7,15 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cache
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from opcli.errors import InputError, Option, Words
+from opcli.host import Array
 from opcli.host.forks import cached_property
 from opcli.ops.attributes import Attribute
 from opcli.ops.foreign import IsNeutral
-from opcli.ops.plan import Inferred, Spec, Specs, Survey
+from opcli.ops.specs import Inferred, Spec, Specs, Survey
 from opcli.ops.tensors import Role, Tensor
-
-if TYPE_CHECKING:
-    from opcli.host import Array
-    from opcli.ops.job import Block, Job
-
 
 SPARSE = Attribute("is_sparse", bool, False, "Give W@GRAD row-sparse: the rows in use alone.")
 # A data file must never make opcli open a URL, so these are not read from files.
@@ -49,7 +45,7 @@ class Mean(NamedTuple):
 
     name: str
     result: str
-    of: Callable[["Array"], "Array"] = lambda values: values
+    of: Callable[[Array], Array] = lambda values: values
     """It gives 0 for a row that does not count."""
 
 
@@ -88,12 +84,12 @@ class Operator:
     select: Callable[[frozenset[str], Mapping[str, Any], frozenset[str]], Changes] = lambda names, attrs, given: {}
     """From the names that are there, the attributes and which of them were given: declarations that change, or None
     for a tensor that is not used."""
-    survey: Callable[[Mapping[str, Spec], Callable[[str], "Array"]], Survey] = lambda inputs, read: Survey()
+    survey: Callable[[Mapping[str, Spec], Callable[[str], Array]], Survey] = lambda inputs, read: Survey()
     """The step before `infer`, for sizes that only the data can give."""
     infer: Callable[[Specs], Inferred] = lambda specs: Inferred()
     """Checks sizes and attributes against each other, and says how the job runs. It must be a pure function."""
-    explain: Callable[["Job", "Block", int], None] = lambda job, block, item: None
-    """Raises the refusal for an item that a kernel turned down, where its `Bounds` do not cover it."""
+    explain: Callable[[Any, Any, int], None] = lambda job, block, item: None
+    """From the job and a block, raises the refusal of an item that a kernel turned down, if no `Bounds` cover it."""
 
     def module(self, name: str) -> ModuleType:
         """One of `reference`, `cases` and `bench` in the operator's folder."""

@@ -7,7 +7,8 @@ import numpy as np
 
 from opcli.errors import InputError, Words
 from opcli.host import Array, Shape, from_end
-from opcli.ops.plan import NOTHING, Plan, Slot
+from opcli.ops.plan import Plan, Slot
+from opcli.ops.specs import NOTHING
 from opcli.ops.tensors import GRAD, Role
 
 if TYPE_CHECKING:
@@ -152,11 +153,17 @@ class Pass(Generic[Device]):
         """
         job = self.job
         width = self.plan.inputs[table].width
-        if self.launcher.module != "cpu" and table + GRAD in self.plan.sparse and table not in job.table_rows:
-            from opcli.kernels.gpu.row_sums import FoundRowSums
+        rows = job.rows_held(table)
+        launcher: Any = self.launcher
+        if launcher.module == "cpu":
+            from opcli.kernels.row_sums import OwnedRowSums
 
-            return FoundRowSums(self.launcher, job.rows_held(table), width, self.plan.dtype, further)
-        return self.launcher.row_sums(job.rows_held(table), width, self.plan.dtype, table in job.table_rows)
+            return OwnedRowSums(launcher, rows, width, self.plan.dtype, is_narrowed=table in job.table_rows)
+        from opcli.kernels.gpu.row_sums import FoundRowSums, GroupedRowSums
+
+        if table + GRAD in self.plan.sparse and table not in job.table_rows:
+            return FoundRowSums(launcher, rows, width, self.plan.dtype, further)
+        return GroupedRowSums(launcher, rows, width, self.plan.dtype)
 
     def finish(self) -> dict[str, Any]:
         """The outputs that no block holds, as matrices. A table's gradient has a row for each row that is held."""

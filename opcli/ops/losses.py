@@ -14,7 +14,8 @@ from opcli.ops.attributes import Attribute
 from opcli.ops.declare import Changes, Operator
 from opcli.ops.foreign import SOFTMAX_SETTINGS
 from opcli.ops.job import Block, Job, counted, refuse_first
-from opcli.ops.plan import Inferred, Node, Plan, Specs
+from opcli.ops.plan import Plan
+from opcli.ops.specs import Inferred, Node, Specs
 from opcli.ops.tensors import MASK, Aliases, Bounds, Kind, Numerics, Role, Tensor
 
 IGNORE_INDEX = Attribute("ignore_index", int, -100, "The label of a row that does not count.", affects_result=True)

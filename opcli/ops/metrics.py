@@ -6,7 +6,8 @@ from opcli.errors import InputError, Option
 from opcli.ops.attributes import Attribute
 from opcli.ops.declare import Mean
 from opcli.ops.losses import PADDING, add_pieces
-from opcli.ops.plan import Inferred, Node, Plan, Specs
+from opcli.ops.plan import Plan
+from opcli.ops.specs import Inferred, Node, Specs
 from opcli.ops.tensors import Kind, Role, Tensor
 
 METRICS = Attribute("metrics", bool, False, "Add accuracy and entropy to the forward results.", from_files=False)

@@ -9,7 +9,8 @@ from opcli.kernels import HUGE, Sample
 from opcli.ops.attributes import Attribute
 from opcli.ops.job import Job
 from opcli.ops.losses import LABEL
-from opcli.ops.plan import Plan, Size, Specs
+from opcli.ops.plan import Plan
+from opcli.ops.specs import Size, Specs
 from opcli.ops.tensors import Aliases
 
 

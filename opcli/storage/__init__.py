@@ -1,1 +1,1 @@
-"""Files. `source` and `sink` are the two small interfaces; each format implements them in its own module."""
+"""Files. `container`, `source` and `sink` are the interfaces, which each format implements in its own module."""

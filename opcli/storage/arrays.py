@@ -10,10 +10,11 @@ import numpy as np
 from opcli.errors import InputError, Option
 from opcli.host import Array, memory
 from opcli.kernels.launch import Launcher
+from opcli.storage.container import Container, require_scalar
 from opcli.storage.raw import Raw
 from opcli.storage.scratch import Scratch
 from opcli.storage.sink import Layout, Sink
-from opcli.storage.source import RAGGED, ArraySource, Container, Source, require_scalar
+from opcli.storage.source import RAGGED, ArraySource, Source
 from opcli.storage.spelling import level_name
 
 

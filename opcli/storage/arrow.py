@@ -17,9 +17,10 @@ from opcli.errors import InputError
 from opcli.host import Array, DType, Shape
 from opcli.storage.arrow_files import Parquet, TableFile, open_table_file
 from opcli.storage.arrow_types import Flat, Nesting, nesting, pa
+from opcli.storage.container import Container, Values
 from opcli.storage.raw import LocalBytes, Raw
 from opcli.storage.scratch import Scratch
-from opcli.storage.source import WINDOW, Access, Container, Linear, Source, Values, View, reading
+from opcli.storage.source import WINDOW, Access, Linear, Source, View, reading
 from opcli.storage.versions import Version
 
 MOST_UNPACKED = 4 << 30  # bytes; the temporary folder may lie in memory

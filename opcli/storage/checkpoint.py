@@ -22,21 +22,11 @@ import numpy as np
 from opcli.errors import InputError, NotNumbers, UnknownFormat
 from opcli.host import DType, is_bfloat16, named_dtype
 from opcli.storage import pickles
+from opcli.storage.container import Container, OneTensor, require_scalar
 from opcli.storage.pickles import Machine, Name, Span, text_of
 from opcli.storage.raw import Bytes, Fortran, LocalBytes, Part, Raw, is_transposed
 from opcli.storage.scratch import Scratch
-from opcli.storage.source import (
-    RAGGED,
-    WINDOW,
-    ArraySource,
-    Container,
-    OneTensor,
-    Source,
-    SparseRows,
-    as_bfloat16,
-    check_type,
-    require_scalar,
-)
+from opcli.storage.source import RAGGED, WINDOW, ArraySource, Source, SparseRows, as_bfloat16, check_type
 from opcli.storage.stand_ins import (
     NAMES,
     Latin1,

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from opcli.errors import InputError
+from opcli.storage.container import Container
 from opcli.storage.formats import SUFFIXES, open_file
-from opcli.storage.source import Container
 from opcli.storage.spelling import natural
 from opcli.storage.urls import refuse_url
 from opcli.storage.versions import Version

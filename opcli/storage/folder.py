@@ -9,8 +9,9 @@ from typing import Any
 from opcli.errors import InputError, NotNumbers, UnknownFormat
 from opcli.host.forks import cached_property
 from opcli.storage import listing
+from opcli.storage.container import Container, Values
 from opcli.storage.formats import is_named_like_tensors, open_file
-from opcli.storage.source import Container, Source, Values, are_equal, reading
+from opcli.storage.source import Source, are_equal, reading
 from opcli.storage.versions import Version
 
 CHECKPOINT = re.compile(r"pytorch_model.*\.bin")

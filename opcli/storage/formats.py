@@ -11,8 +11,9 @@ from typing import NamedTuple
 
 from opcli.errors import InputError, UnknownFormat
 from opcli.storage import paddle
+from opcli.storage.container import Container
 from opcli.storage.raw import Bytes, LocalBytes
-from opcli.storage.source import Container, reading
+from opcli.storage.source import reading
 from opcli.storage.versions import opened
 
 HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"

@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from opcli.storage.container import Values
 from opcli.storage.offsets import Sequences
-from opcli.storage.source import Values
 
 
 class Place(NamedTuple):

@@ -13,9 +13,10 @@ from opcli.errors import InputError, NotNumbers
 from opcli.host import plain
 from opcli.host.forks import cached_property
 from opcli.storage import hdf5_links, netcdf
+from opcli.storage.container import Container, Values, require_scalar
 from opcli.storage.hdf5_datasets import is_plain_bitfield, open_dataset
 from opcli.storage.raw import Bytes, LocalBytes
-from opcli.storage.source import ArraySource, Container, Source, Values, reading, require_scalar
+from opcli.storage.source import ArraySource, Source, reading
 
 MATLAB_TYPES = {"single": "f4", "double": "f8", "logical": "u1"} | {
     f"{sign}int{bits}": f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)

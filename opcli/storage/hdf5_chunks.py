@@ -12,9 +12,9 @@ import numpy as np
 from opcli.host import Array, Shape, distinct, threads
 from opcli.host.forks import cached_property
 from opcli.storage.chunks import Chunks
-from opcli.storage.hdf5_datasets import Library
 from opcli.storage.hdf5_filters import Pipeline
 from opcli.storage.hdf5_index import OFFSET, SIZE, SKIPPED, ChunkIndex
+from opcli.storage.hdf5_library import Library
 from opcli.storage.raw import Bytes
 from opcli.storage.scratch import Scratch
 from opcli.storage.source import PLAIN, WINDOW, Access, Source, reading

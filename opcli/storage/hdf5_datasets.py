@@ -1,4 +1,4 @@
-"""The ways to read an HDF5 dataset: mapped, chunk by chunk on every core, or through h5py."""
+"""Chooses the way to read an HDF5 dataset: mapped, chunk by chunk on every core, or through h5py."""
 
 import importlib
 import math
@@ -6,14 +6,15 @@ from typing import Any
 
 import h5py
 import numpy as np
-from h5py import h5d, h5s, h5t, h5z
+from h5py import h5d, h5t, h5z
 
 from opcli.errors import InputError, NotNumbers
-from opcli.host import Array, DType, buffers, memory, named_dtype
+from opcli.host import DType, memory, named_dtype
 from opcli.storage import hdf5_links
 from opcli.storage.hdf5_filters import Pipeline
+from opcli.storage.hdf5_library import Library
 from opcli.storage.raw import Bytes, Fortran, Raw, is_transposed
-from opcli.storage.source import PLAIN, Access, Source, check_type, reading
+from opcli.storage.source import Source, check_type
 
 SMALL = 1 << 20  # bytes; h5py reads this much sooner than a kernel loads
 BFLOAT16 = 15, 7, 8, 0, 7  # the sign's place, the exponent's place and size, and the fraction's
@@ -46,62 +47,6 @@ def _types(dataset: Any, label: str) -> tuple[DType, Any]:
         raise NotNumbers(f"{label} holds text, not real numbers", text=True)
     check_type(label, dtype)
     return dtype, stored if stored == h5t.py_create(dtype, logical=dtype.metadata is not None) else None
-
-
-class Library(Source):
-    """Read through h5py. `reverse` gives the axes in the opposite order, as MATLAB shows them."""
-
-    gap = 64 << 10
-    is_direct = False
-
-    def __init__(self, dataset: Any, label: str, reverse: bool, dtype: DType, as_stored: Any) -> None:
-        super().__init__(label, dataset.shape[:: -1 if reverse else 1], dtype)
-        self.dataset = dataset
-        self.reverse = reverse
-        self._as_stored = as_stored
-        self.is_plain = as_stored is not None
-        """Whether its bytes in the file are those of its type."""
-        self.pipeline: Pipeline | None = None
-        self.sources: list[Any] = []
-        """The datasets behind a virtual one, held open."""
-        self._sources_checked = False
-
-    def _check_chunks(self, box: list[slice]) -> None:
-        if self.pipeline:
-            self.pipeline.check(self.dataset, box)
-        if not self._sources_checked:
-            for source in self.sources:
-                if source.chunks:
-                    Pipeline.of(source.id).check(source.id, [slice(0, size) for size in source.shape])
-            self._sources_checked = True
-
-    def read(self, start: int, stop: int, access: Access = PLAIN) -> Array:
-        return self.box((slice(start, stop),), access)
-
-    def box(self, index: tuple[slice, ...], access: Access) -> Array:
-        shape = self.shape or (1,)
-        order = -1 if self.reverse else 1
-        parts = [*index, *(slice(0, size) for size in shape[len(index) :])][::order]
-        values = buffers.empty(tuple(part.stop - part.start for part in parts), self.dtype)
-        with reading(self.label):
-            spaces = h5s.ALL, h5s.ALL
-            if values.size and values.size != math.prod(shape):
-                spaces = h5s.create_simple(values.shape), self.dataset.get_space()
-                spaces[1].select_hyperslab(tuple(part.start for part in parts), values.shape)
-            if values.size:
-                self._check_chunks(parts)
-                values.view(np.uint8)[...] = 0  # HDF5 may leave what was never written as it finds it
-                self.dataset.read(*spaces, values, self._as_stored)
-        return values.T if self.reverse else values
-
-    def unwritten(self) -> int:
-        properties = self.dataset.get_create_plist()
-        if properties.get_layout() == h5d.CHUNKED:
-            return max(
-                self.nbytes - self.dataset.get_num_chunks() * math.prod(properties.get_chunk()) * self.dtype.itemsize, 0
-            )
-        is_elsewhere = properties.get_layout() == h5d.VIRTUAL or properties.get_external_count()
-        return 0 if is_elsewhere or self.dataset.get_storage_size() else self.nbytes
 
 
 def _filters(properties: Any, label: str) -> dict[int, str]:

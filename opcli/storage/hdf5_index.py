@@ -9,8 +9,8 @@ import numpy as np
 from h5py import h5i
 
 from opcli.host import INT64, Array, Shape
-from opcli.storage.hdf5_datasets import Library
 from opcli.storage.hdf5_filters import read_stored
+from opcli.storage.hdf5_library import Library
 from opcli.storage.raw import Bytes
 from opcli.storage.scratch import Scratch
 

@@ -5,9 +5,9 @@ import re
 from collections.abc import Iterator, Mapping
 
 from opcli.errors import InputError
+from opcli.storage.container import Container
 from opcli.storage.files import Files
 from opcli.storage.members import Member, answering
-from opcli.storage.source import Container
 from opcli.storage.spelling import words
 
 BIAS = re.compile(r"(|.*[._/])(?:b|bias|biases|b_?\d+|bias_?\d+)(?::0)?(?:\.npy)?|(.*)bias", re.IGNORECASE)

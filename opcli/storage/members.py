@@ -4,7 +4,8 @@ from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from opcli.errors import Either, InputError
-from opcli.storage.source import Container, Source
+from opcli.storage.container import Container
+from opcli.storage.source import Source
 from opcli.storage.spelling import normal
 
 MOST_LISTED = 20

@@ -7,8 +7,8 @@ from typing import IO, NamedTuple
 from numpy.lib import format as npy_format
 
 from opcli.host import DType, Shape
+from opcli.storage.container import Container, OneTensor
 from opcli.storage.raw import Bytes, Fortran, Raw, is_transposed
-from opcli.storage.source import Container, OneTensor
 
 LONGEST_HEADER = 10_240  # NumPy refuses more
 

@@ -9,9 +9,10 @@ import numpy as np
 from opcli.errors import Damaged, InputError, NotNumbers
 from opcli.host import Array, buffers, memory
 from opcli.host.forks import cached_property
+from opcli.storage.container import Container, Values, require_scalar
 from opcli.storage.npy import Header, read_header
 from opcli.storage.raw import Fortran, LocalBytes, Raw
-from opcli.storage.source import WINDOW, Access, ArraySource, Container, Linear, Source, Values, reading, require_scalar
+from opcli.storage.source import WINDOW, Access, ArraySource, Linear, Source, reading
 from opcli.storage.zips import Archive
 
 SMALL = 1 << 20  # bytes; such a member is read, and its checksum verified, as soon as it is opened

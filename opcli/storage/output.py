@@ -13,9 +13,10 @@ from opcli.errors import Damaged, InputError
 from opcli.host.memory import format_size
 from opcli.storage import formats
 from opcli.storage.atomic import atomic
+from opcli.storage.container import Container
 from opcli.storage.formats import open_file
 from opcli.storage.sink import TOTALS, Contents, Layout, Sink
-from opcli.storage.source import Container, reading
+from opcli.storage.source import reading
 from opcli.version import FORMAT, VERSION
 
 SUFFIXES = sorted(formats.WRITERS)

@@ -14,8 +14,9 @@ import numpy as np
 
 from opcli.errors import NotNumbers
 from opcli.host import DType, named_dtype
+from opcli.storage.container import Container, OneTensor
 from opcli.storage.raw import Bytes, Raw
-from opcli.storage.source import Container, OneTensor, Source, SparseRows
+from opcli.storage.source import Source, SparseRows
 
 TYPES = {0: "?", 1: "<i2", 2: "<i4", 3: "<i8", 4: "<f2", 5: "<f4", 6: "<f8", 20: "u1", 21: "i1", 22: "bfloat16"}
 MOST_LEVELS = 64

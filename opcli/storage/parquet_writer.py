@@ -12,10 +12,10 @@ import numpy as np
 from opcli.host import Array, is_bfloat16, native, widened
 from opcli.storage.arrow_types import pa
 from opcli.storage.atomic import Unfinished, unfinished
+from opcli.storage.container import Values
 from opcli.storage.frame import Frame, Place
 from opcli.storage.offsets import Sequences
 from opcli.storage.sink import Contents, RawSink, read_at
-from opcli.storage.source import Values
 
 GROUP = 16 << 20  # bytes of results in a row group
 CARRIED_BYTES = 512  # a guess at the size of a value that is carried along

@@ -5,8 +5,9 @@ from typing import Any
 
 from opcli.errors import Damaged, NotNumbers
 from opcli.host import named_dtype
+from opcli.storage.container import Container
 from opcli.storage.raw import Bytes, Raw
-from opcli.storage.source import Container, Source
+from opcli.storage.source import Source
 
 TYPES = {
     "BOOL": "?",

@@ -12,11 +12,12 @@ import numpy as np
 
 from opcli.errors import InputError, Option
 from opcli.host import Array, native, widened
+from opcli.storage.container import Container
 from opcli.storage.files import Files
 from opcli.storage.formats import FORMATS, format_of, open_as
 from opcli.storage.remote import RemoteBytes
 from opcli.storage.remote_file import collector_paused
-from opcli.storage.source import PLAIN, Access, Container, Source, reading
+from opcli.storage.source import PLAIN, Access, Source, reading
 from opcli.storage.urls import is_url, redacted
 
 LOCAL_SCHEMES = "file", "local"

@@ -6,10 +6,10 @@ import torch
 
 from opcli import ops
 from opcli.storage.spelling import level_name
-from opcli.torch.functional import run
+from opcli.torch.route import route
 
-_untraced = torch.compiler.disable(run)
-"""After a break in the graph, Dynamo would else enter `run` again, without end."""
+_untraced = torch.compiler.disable(route)
+"""After a break in the graph, Dynamo would else trace it."""
 
 
 @torch.compiler.assume_constant_result
@@ -21,17 +21,18 @@ def _possible_results(operator: str, levels: int) -> tuple[str, ...]:
 
 
 @torch.compiler.allow_in_graph
-def _as_node(operator: str, tensors: dict[str, Any], keywords: dict[str, Any]) -> tuple[Any, ...]:
+def _as_node(operator: str, tensors: dict[str, Any], rest: tuple[Any, ...]) -> tuple[Any, ...]:
     """Dynamo leaves this to the next stage, which runs it on tensors without data. A node cannot return a dict."""
-    results = _untraced(operator, tensors, **keywords)
+    results = _untraced(operator, tensors, *rest)
     return tuple(map(results.get, _possible_results(operator, len(tensors))))
 
 
-def in_the_graph(operator: str, tensors: dict[str, Any], keywords: dict[str, Any]) -> Any:
-    pairs = zip(_possible_results(operator, len(tensors)), _as_node(operator, tensors, keywords), strict=True)
+def in_the_graph(operator: str, tensors: dict[str, Any], rest: tuple[Any, ...]) -> Any:
+    """`rest` is the further arguments of `route`."""
+    pairs = zip(_possible_results(operator, len(tensors)), _as_node(operator, tensors, rest), strict=True)
     return {name: value for name, value in pairs if value is not None}
 
 
 @torch.compiler.disable(reason="PyTorch cannot carry a sparse gradient (is_sparse) through a compiled graph")
-def outside_the_graph(operator: str, tensors: dict[str, Any], keywords: dict[str, Any]) -> Any:
-    return run(operator, tensors, **keywords)
+def outside_the_graph(operator: str, tensors: dict[str, Any], rest: tuple[Any, ...]) -> Any:
+    return route(operator, tensors, *rest)

@@ -9,7 +9,7 @@ from helpers import operators_on
 from opcli import ops
 from opcli.checks.conformance import Conformance, cases_of
 from opcli.engine.plan.compiler import Options, compile_program
-from opcli.ops.plan import Spec
+from opcli.ops.specs import Spec
 
 
 def compiled(name, shapes, levels=(), attrs=(), **options):

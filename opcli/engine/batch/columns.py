@@ -7,10 +7,10 @@ from opcli.engine.plan.program import ROW, SEQUENCE
 from opcli.engine.prepare import Prepared
 from opcli.engine.run.blocks import Bound
 from opcli.errors import InputError, NotNumbers, Option
+from opcli.storage.container import Container, Values
 from opcli.storage.frame import Frame, Place
 from opcli.storage.members import listing
 from opcli.storage.offsets import Regular, Sequences, checked_levels
-from opcli.storage.source import Container, Values
 from opcli.storage.spelling import Form
 
 BY_ROW = Place(is_by_row=True)

@@ -16,13 +16,14 @@ from opcli.engine.request import Request
 from opcli.errors import InputError, Option
 from opcli.host import INT64, Array, widened
 from opcli.ops.losses import LOSS_MASK, SHIFT, missing_shift
-from opcli.ops.plan import Spec
+from opcli.ops.specs import Spec
 from opcli.ops.tensors import Kind, Role, Tensor
+from opcli.storage.container import Container
 from opcli.storage.convert import convert
 from opcli.storage.files import Files
 from opcli.storage.members import Member
 from opcli.storage.offsets import Offsets
-from opcli.storage.source import Container, FirstRows, Source, as_bfloat16, check_written
+from opcli.storage.source import FirstRows, Source, as_bfloat16, check_written
 from opcli.storage.versions import Version
 
 

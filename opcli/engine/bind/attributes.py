@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 from opcli.engine.request import Request
 from opcli.errors import InputError, Option
 from opcli.ops.attributes import Attribute
+from opcli.storage.container import Container
 from opcli.storage.members import answering
-from opcli.storage.source import Container
 from opcli.storage.spelling import normal
 
 

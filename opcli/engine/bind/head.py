@@ -10,8 +10,9 @@ from opcli.errors import Either, InputError, Option, Words, ignoring
 from opcli.models import CONFIG, forms
 from opcli.models.forms import Form
 from opcli.ops.declare import HeadNames
+from opcli.storage.container import Container
 from opcli.storage.members import Member
-from opcli.storage.source import Container, are_equal, reading
+from opcli.storage.source import are_equal, reading
 
 DUMP = """Dump the input of its last linear layer:
     keep = lambda layer, args: torch.save({"X": args[0].detach(), "labels": labels}, "dump.pt")

@@ -12,10 +12,11 @@ from opcli.errors import Either, InputError, ignoring
 from opcli.host import INT64, Array, DType, Shape
 from opcli.ops.tensors import MASK, Role
 from opcli.storage.arrays import Arrays
+from opcli.storage.container import Container
 from opcli.storage.convert import convert
 from opcli.storage.members import Member, only
 from opcli.storage.offsets import Offsets, checked_levels
-from opcli.storage.source import PLAIN, Access, Container, Source
+from opcli.storage.source import PLAIN, Access, Source
 from opcli.storage.spelling import Form, LevelName, level_name, level_of, normal
 
 

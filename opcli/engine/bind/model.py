@@ -9,7 +9,8 @@ from opcli.errors import InputError, Option, ignoring
 from opcli.models import CONFIG
 from opcli.ops.declare import HeadNames
 from opcli.ops.foreign import CAPS, LOGIT_SETTINGS
-from opcli.storage.source import Container, reading
+from opcli.storage.container import Container
+from opcli.storage.source import reading
 from opcli.storage.versions import Version
 
 

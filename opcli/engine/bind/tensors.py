@@ -10,10 +10,10 @@ from opcli.engine.request import Request
 from opcli.errors import Either, InputError, Option, Words
 from opcli.ops.declare import EPMAP
 from opcli.ops.tensors import GRAD, Tensor
+from opcli.storage.container import Container
 from opcli.storage.files import Files
 from opcli.storage.members import Member, answering, listing, only
 from opcli.storage.output import RECORD, record_of
-from opcli.storage.source import Container
 from opcli.storage.spelling import level_name, normal
 from opcli.storage.urls import redacted
 from opcli.version import FORMAT

@@ -19,9 +19,9 @@ from opcli.ops.foreign import LOGIT_SETTINGS, has_value
 from opcli.ops.losses import AXIS
 from opcli.ops.tensors import Role, Tensor
 from opcli.storage import layers
+from opcli.storage.container import Container
 from opcli.storage.members import Member, answering, listing
 from opcli.storage.output import record_of
-from opcli.storage.source import Container
 from opcli.storage.spelling import normal, words
 
 WEIGHING = words("mask weight scale")

@@ -12,7 +12,8 @@ from opcli.host import FLOAT32, FLOAT64, INT32, INT64, DType, is_float, native
 from opcli.ops import find
 from opcli.ops.declare import SPARSE, Operator
 from opcli.ops.indices import refuse_one_hot
-from opcli.ops.plan import NOTHING, Inferred, Node, Size, Slot, Spec, Specs, agreed
+from opcli.ops.plan import Slot
+from opcli.ops.specs import NOTHING, Inferred, Node, Size, Spec, Specs, agreed
 from opcli.ops.tensors import GRAD, Kind, Role, Tensor
 
 

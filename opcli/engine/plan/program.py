@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 from opcli.host import Array, Shape
 from opcli.host.forks import cached_property
-from opcli.ops.plan import Node, Plan, Slot
+from opcli.ops.plan import Plan, Slot
+from opcli.ops.specs import Node
 from opcli.ops.tensors import Kind, Role
 
 ROW, SEQUENCE = Role.ROW, Role.SEQUENCE

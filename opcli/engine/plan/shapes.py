@@ -8,7 +8,7 @@ from opcli.engine.plan.program import ROW, SEQUENCE, Guard
 from opcli.errors import InputError, Option, Words
 from opcli.host import Shape
 from opcli.ops.declare import Operator
-from opcli.ops.plan import Size, Spec, agreed
+from opcli.ops.specs import Size, Spec, agreed
 from opcli.ops.tensors import MASK, Role, Tensor
 
 ROWS, SEQUENCES = "N", "B"

@@ -13,7 +13,8 @@ from opcli.engine.request import Request
 from opcli.host import Array, memory
 from opcli.ops.job import Block, Job
 from opcli.ops.padding import on_host
-from opcli.ops.plan import A_ROW_EACH_SEQUENCE, Slot
+from opcli.ops.plan import Slot
+from opcli.ops.specs import A_ROW_EACH_SEQUENCE
 from opcli.ops.tensors import Kind, Role
 from opcli.storage.convert import convert, copied, is_usable
 from opcli.storage.offsets import Offsets, Regular, Sequences

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from opcli.devices import Device
+from opcli.devices.device import Device
 from opcli.engine.plan.program import ROW, SEQUENCE, Sweep
 from opcli.engine.run import blocks, results, tables
 from opcli.engine.run.blocks import Bound

@@ -26,8 +26,7 @@ from opcli.kernels.compiler.layout import (
 from opcli.kernels.compiler.matrix import is_scratch, numba_type
 from opcli.kernels.compiler.threads import RANGE
 from opcli.kernels.compiler.vector import I32, I64, call
-from opcli.kernels.native import DONE, ENTRY, MISMATCH, NO_MEMORY, PARCEL_BYTES
-from opcli.kernels.signature import ArrayType, TupleType
+from opcli.kernels.signature import DONE, ENTRY, MISMATCH, NO_MEMORY, PARCEL_BYTES, ArrayType, TupleType
 
 OBJECT = cgutils.voidptr_t
 I8 = ir.IntType(8)

@@ -11,7 +11,7 @@ from opcli.kernels import LANES
 from opcli.kernels.compiler.halves import narrow, widen
 from opcli.kernels.compiler.matrix import Absent, Matrix, address
 from opcli.kernels.compiler.vector import I32, I64, Vector, broadcast, call, coerce, on_gpu, suffix
-from opcli.kernels.native import has_feature
+from opcli.kernels.processor import has_feature
 
 INDICES = types.int64, types.int64
 

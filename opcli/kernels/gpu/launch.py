@@ -14,7 +14,6 @@ from opcli.kernels.gpu.driver import Variant
 from opcli.kernels.gpu.products import Factor, Product
 from opcli.kernels.launch import Launcher
 from opcli.kernels.signature import Kernel, describe
-from opcli.kernels.tables import RowSums
 
 VECTOR = 16  # bytes
 
@@ -175,11 +174,6 @@ class StreamLauncher(Launcher):
             self._queue(self.driver.multiply, product, self.handle)
         elif not add:
             self.clear(out)
-
-    def row_sums(self, rows: int, width: int, dtype: Any, is_narrowed: bool) -> RowSums:
-        from opcli.kernels.gpu.row_sums import GroupedRowSums
-
-        return GroupedRowSums(self, rows, width, dtype)
 
     def wait(self) -> None:
         self.driver.wait_for_stream(self.handle)

@@ -6,7 +6,7 @@ from opcli.errors import InputError
 from opcli.ops.declare import Operator
 from opcli.ops.job import Block, Job, counted, entry, refuse_first
 from opcli.ops.losses import LABEL, SOFT_LABEL, as_loss, refuse_negative_labels, select_soft_label
-from opcli.ops.plan import Inferred, Node, Specs
+from opcli.ops.specs import Inferred, Node, Specs
 from opcli.ops.tensors import Numerics, Tensor
 
 MOST_PROBABLE = 1.01  # leaves room for the rounding of a 16-bit softmax

@@ -13,7 +13,7 @@ from opcli.ops.declare import PREFETCH, SPARSE, Operator
 from opcli.ops.foreign import neutral_at
 from opcli.ops.indices import IndexBlocks
 from opcli.ops.job import Block, Job
-from opcli.ops.plan import Inferred, Specs
+from opcli.ops.specs import Inferred, Specs
 from opcli.ops.tensors import MASK, Aliases, Bounds, Kind, Role, Table, Tensor
 
 OUT, MAX_INDEX = (replace(tensor, shape="B D") for tensor in (sequence_pool.OUT, sequence_pool.MAX_INDEX))

@@ -12,7 +12,8 @@ from opcli.ops.attributes import Attribute
 from opcli.ops.declare import PREFETCH, SPARSE, Changes, Operator, required
 from opcli.ops.job import Block, Job, counted, entry, refuse_first
 from opcli.ops.losses import CLASS_BIAS, CLASS_ROWS, FEATURES, LABEL, as_loss
-from opcli.ops.plan import Inferred, Plan, Size, Specs
+from opcli.ops.plan import Plan
+from opcli.ops.specs import Inferred, Size, Specs
 from opcli.ops.tensors import Bounds, Kind, Numerics, Role, Table, Tensor
 
 CLIP = 40.0

@@ -10,7 +10,7 @@ from opcli.ops.declare import Changes, Operator, required
 from opcli.ops.hierarchical_sigmoid import BY_CLASS, NUM_CLASSES, default_tree, refuse_bad_steps, tree
 from opcli.ops.job import Block, Job
 from opcli.ops.losses import CLASS_BIAS, CLASS_ROWS, FEATURES
-from opcli.ops.plan import Inferred, Size, Specs
+from opcli.ops.specs import Inferred, Size, Specs
 from opcli.ops.tensors import Kind, Numerics, Tensor
 
 

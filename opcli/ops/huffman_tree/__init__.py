@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from opcli.errors import InputError
 from opcli.host import Array
 from opcli.ops.declare import Operator
-from opcli.ops.plan import Size, Spec, Survey
+from opcli.ops.specs import Size, Spec, Survey
 from opcli.ops.tensors import Kind, Numerics, Role, Tensor
 
 

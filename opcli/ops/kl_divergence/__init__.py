@@ -3,7 +3,7 @@
 from opcli.errors import InputError
 from opcli.ops.declare import Mean, Operator
 from opcli.ops.losses import SCORES, as_loss
-from opcli.ops.plan import Inferred, Specs
+from opcli.ops.specs import Inferred, Specs
 from opcli.ops.tensors import Aliases, Kind, Numerics, Tensor
 
 LOSS = Tensor("Loss", "N 1", "the divergence, in nats", numerics=Numerics(is_log=True))

@@ -6,7 +6,7 @@ from opcli.errors import InputError
 from opcli.ops import metrics
 from opcli.ops.declare import HeadNames, Operator
 from opcli.ops.losses import CLASS_BIAS, CLASS_ROWS, FEATURES, LABEL, LOGIT_SCALE, SMOOTHING, SOFTCAP, as_loss
-from opcli.ops.plan import Inferred, Specs
+from opcli.ops.specs import Inferred, Specs
 from opcli.ops.tensors import Role, Tensor
 
 MOST_ROWS = 4096  # enough to pay for a sweep over W, and few enough for workers to share a file evenly

@@ -6,7 +6,7 @@ from opcli.ops import kl_divergence
 from opcli.ops.declare import HeadNames, Operator
 from opcli.ops.linear_cross_entropy import MOST_ROWS
 from opcli.ops.losses import CLASS_BIAS, CLASS_ROWS, FEATURES, LOGIT_SCALE, SOFTCAP, as_loss
-from opcli.ops.plan import Inferred, Specs
+from opcli.ops.specs import Inferred, Specs
 from opcli.ops.tensors import Numerics, Role, Tensor
 
 TARGET = HeadNames("target_model", "TargetX", "TargetW", "TargetBias", "target_logit_scale", "target_softcap")

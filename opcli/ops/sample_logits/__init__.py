@@ -11,8 +11,8 @@ from opcli.ops.attributes import Attribute
 from opcli.ops.declare import Changes, Operator, optional, required
 from opcli.ops.foreign import SOFTMAX_SETTINGS
 from opcli.ops.job import Block, Job, refuse_first
-from opcli.ops.plan import Inferred, Size, Spec, Specs, Survey, agreed
 from opcli.ops.sampling import LABELS, NUM_SAMPLES, SAMPLING, sampled_columns
+from opcli.ops.specs import Inferred, Size, Spec, Specs, Survey, agreed
 from opcli.ops.tensors import Bounds, Kind, Numerics, Role, Tensor
 
 LOGITS = Tensor("Logits", "N K", "a score for every class", grad=True)

@@ -9,8 +9,8 @@ from opcli.host import Array
 from opcli.ops.declare import SPARSE, HeadNames, Operator
 from opcli.ops.job import Block, Job
 from opcli.ops.losses import CLASS_BIAS, CLASS_ROWS, FEATURES, as_loss
-from opcli.ops.plan import Inferred, Specs
 from opcli.ops.sampling import LABELS, NUM_SAMPLES, SAMPLING, drawn, sampled_columns
+from opcli.ops.specs import Inferred, Specs
 from opcli.ops.tensors import Numerics, Table, Tensor
 
 

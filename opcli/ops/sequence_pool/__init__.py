@@ -13,7 +13,8 @@ from opcli.ops.attributes import Attribute
 from opcli.ops.declare import Changes, Operator
 from opcli.ops.foreign import IsNeutral
 from opcli.ops.job import Block, Job, refuse_first
-from opcli.ops.plan import A_ROW_EACH_SEQUENCE, Inferred, Node, Plan, Specs
+from opcli.ops.plan import Plan
+from opcli.ops.specs import A_ROW_EACH_SEQUENCE, Inferred, Node, Specs
 from opcli.ops.tensors import MASK, Aliases, Kind, Numerics, Role, Tensor
 
 ROOTS = {"SUM": 0, "SQRT": 1, "AVERAGE": 2}  # the power of √length that divides the sum

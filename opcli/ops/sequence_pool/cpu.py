@@ -6,7 +6,7 @@ from opcli.kernels import LANES, native
 from opcli.kernels.launch import Threads
 from opcli.kernels.primitives import Matrix, any_of, count_of, first_of, last_of, load, positions
 from opcli.kernels.scalars import last_at_most
-from opcli.kernels.signature import Kernel, scratch
+from opcli.kernels.signature import DONE, Kernel, scratch
 from opcli.kernels.tiles import strip_lanes
 from opcli.ops.job import Block
 from opcli.ops.plan import Plan
@@ -118,7 +118,7 @@ class Forward(passes.Forward):
         return tile, LONG * tile
 
     def may_have_pieces(self, cut: Cut) -> bool:
-        return native.call(has_piece, 0, cut.rows // cut.longest + 2, (cut,)) != native.DONE
+        return native.call(has_piece, 0, cut.rows // cut.longest + 2, (cut,)) != DONE
 
     def reduce(self, rows: Rows, cut: Cut, rule: Rule, out: Pooled, pieces: Pooled) -> None:
         launch = self.plan.kept[_launch]

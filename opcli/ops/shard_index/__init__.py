@@ -7,7 +7,8 @@ import numpy as np
 from opcli.errors import InputError, Option
 from opcli.ops.attributes import Attribute
 from opcli.ops.declare import Operator
-from opcli.ops.plan import Inferred, Plan, Size, Specs
+from opcli.ops.plan import Plan
+from opcli.ops.specs import Inferred, Size, Specs
 from opcli.ops.tensors import Bounds, Kind, Tensor
 
 

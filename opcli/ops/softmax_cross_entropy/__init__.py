@@ -16,7 +16,7 @@ from opcli.ops.losses import (
     refuse_negative_labels,
     select_soft_label,
 )
-from opcli.ops.plan import Inferred, Node, Specs
+from opcli.ops.specs import Inferred, Node, Specs
 from opcli.ops.tensors import Tensor
 
 PADDLES_DEPTH = 64.0  # Paddle takes a logit that is further below its row's largest to be this far below

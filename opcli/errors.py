@@ -83,3 +83,7 @@ class UnknownFormat(InputError):
 
 class UnusedWarning(UserWarning):
     """A tensor that was given takes no part in the result."""
+
+    @classmethod
+    def of(cls, names: list[str]) -> "UnusedWarning":
+        return cls(f"opcli.run() does not use {', '.join(names)}")

@@ -46,8 +46,8 @@ def verify(
     from opcli.checks import verify
     from opcli.checks.port import InProcess
     from opcli.checks.selection import Selection
-    from opcli.checks.space import FLOAT_TYPES
     from opcli.engine.request import Request
+    from opcli.host import FLOAT_TYPES
     from opcli.storage.output import check_report
 
     __tracebackhide__ = True  # pytest then shows the caller's line

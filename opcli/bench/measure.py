@@ -20,7 +20,7 @@ from opcli.checks.problem import dense
 from opcli.engine.batch.report import traffic
 from opcli.engine.run import blocks, survey
 from opcli.engine.run.blocks import Bound
-from opcli.host import Array
+from opcli.host import HALF_TYPES, Array
 from opcli.host.clock import Clock
 from opcli.kernels import HUGE
 from opcli.ops.case import Tensors
@@ -149,7 +149,7 @@ class Contest:
     def measure(self, subject: Subject, grad: bool, threads: int) -> Row:
         rig = self.rig
         problem = subject.problem
-        operator = subject.problem.operator
+        operator = problem.operator
         bound = problem.bound(grad)
         tensors = rig.place(problem.inputs(grad))
         plan = bound.job.plan
@@ -209,7 +209,7 @@ def least_traffic(bound: Bound, line: int) -> dict[str, int]:
 
 
 def _difference(name: str, ours: Array, theirs: Array, dtype: str) -> str:
-    if dtype not in ("float16", "bfloat16") or ours.shape != theirs.shape:
+    if dtype not in HALF_TYPES or ours.shape != theirs.shape:
         return verify.difference(name, theirs, ours, PEER_RTOL)
     masked = abs(ours) >= HUGE / 2  # such an entry would drown all the others, and is infinite in float16
     if not np.array_equal(masked, abs(theirs) >= HUGE / 2):

@@ -84,7 +84,7 @@ def with_torch(problem: Problem, grad: bool, threads: int, device: str, compiles
     torch.set_num_threads(threads)
     allow_repeated_backward()
     operator = problem.operator
-    make = getattr(problem.operator.module("bench"), "with_torch", None)
+    make = getattr(operator.module("bench"), "with_torch", None)
     tensors = {
         name: as_tensor(value).to("cuda" if device == "gpu" else "cpu") for name, value in problem.tensors.items()
     }
@@ -98,6 +98,11 @@ def with_torch(problem: Problem, grad: bool, threads: int, device: str, compiles
     # Where opcli's gradient repeats none of the forward pass, PyTorch's is timed without it too.
     read = problem.bound(grad).program.whole.reads
     again = any(tensor.kind is Kind.FLOAT and tensor.name in read for tensor in operator.inputs)
+
+    def to_array(result: Any) -> Array:
+        dtype = torch.promote_types(result.dtype, torch.float32) if result.is_floating_point() else result.dtype
+        return result.to_dense().cpu().to(dtype).numpy()
+
     for name, forward in forwards:
         compute = _differentiated(torch, forward, leaves, tensors[operator.incoming.name], again) if grad else forward
 
@@ -107,13 +112,4 @@ def with_torch(problem: Problem, grad: bool, threads: int, device: str, compiles
                 torch.cuda.synchronize()
             return results if grad else [results]
 
-        yield Way(
-            name,
-            call,
-            lambda result: (
-                result.to_dense()
-                .cpu()
-                .to(torch.promote_types(result.dtype, torch.float32) if result.is_floating_point() else result.dtype)
-                .numpy()
-            ),
-        )
+        yield Way(name, call, to_array)

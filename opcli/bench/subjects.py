@@ -11,9 +11,8 @@ from opcli.bench.rigs import Rig
 from opcli.checks import problem as problems
 from opcli.checks.problem import Problem
 from opcli.engine.request import Request
-from opcli.engine.run.results import layouts_of
 from opcli.errors import InputError
-from opcli.ops.case import Workload, between, normal
+from opcli.ops.case import Workload, between
 from opcli.ops.declare import Operator
 from opcli.ops.tensors import Kind
 
@@ -30,15 +29,9 @@ class Subject(NamedTuple):
 
 def completed(problem: Problem) -> Problem:
     """The problem with every attribute's value, and a random gradient for the output."""
-    operator = problem.operator
-    bound = problem.bound(False)
-    problem = replace(problem, attrs={a.name: bound.job.attrs[a.name] for a in operator.attributes if a.from_files})
-    if not operator.differentiated:
-        return problem
-    layout = layouts_of(bound)[operator.differentiated]
-    return problem.holding(
-        {operator.incoming.name: normal(np.random.default_rng(1), *layout.shape).astype(layout.dtype, copy=False)}
-    )
+    attrs = problem.bound(False).job.attrs
+    names = [attribute.name for attribute in problem.operator.attributes if attribute.from_files]
+    return replace(problem, attrs={name: attrs[name] for name in names}).with_gradient(np.random.default_rng(1))
 
 
 def workloads(operator: Operator) -> Sequence[Workload]:

@@ -8,8 +8,9 @@ from typing import NamedTuple
 from opcli.checks import space
 from opcli.checks.extensions import padded_forms, padded_refusals
 from opcli.checks.problem import Problem
-from opcli.checks.space import FLOAT_TYPES, HALF_TYPES, seeded
-from opcli.ops.case import BEYOND_16_BITS, PLAIN_TYPES, Case, Refusal
+from opcli.checks.space import seeded
+from opcli.host import FLOAT_TYPES, HALF_TYPES, PLAIN_TYPES
+from opcli.ops.case import BEYOND_16_BITS, Case, Refusal
 from opcli.ops.declare import Operator
 from opcli.ops.tensors import Kind
 

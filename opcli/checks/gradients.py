@@ -1,8 +1,9 @@
 """What `grad-check` checks: the built-in cases, a file's data, and a port's gradients."""
 
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -18,8 +19,9 @@ from opcli.engine.request import Request
 from opcli.engine.run import blocks
 from opcli.engine.run.blocks import Bound
 from opcli.errors import InputError
+from opcli.host import processes
 from opcli.interrupt import on_interrupt
-from opcli.ops.case import Tensors
+from opcli.ops.case import Case, Tensors
 from opcli.ops.job import counted
 from opcli.ops.tensors import MASK, Role
 from opcli.storage.files import Files, Location
@@ -57,13 +59,27 @@ def _check(request: Request, bound: Bound, rows: range, settings: Settings) -> l
     return results
 
 
-def check_cases(request: Request, settings: Settings) -> Iterator[Outcome]:
-    for case in cases_of(request.operator):
-        if case.smooth and is_small(case):
-            bound = Problem(
-                request.operator, case.tensors, {**case.attrs, **request.flags}, bool(request.compat)
-            ).bound(False)
-            yield Outcome(request.name, case.name, _check(request, bound, range(bound.job.rows), settings))
+def _built_in_cases(request: Request) -> list[Case]:
+    return [case for case in cases_of(request.operator) if case.smooth and is_small(case)]
+
+
+def _check_case(request: Request, case: Case, settings: Settings) -> Outcome:
+    bound = Problem(request.operator, case.tensors, {**case.attrs, **request.flags}, bool(request.compat)).bound(False)
+    return Outcome(request.name, case.name, _check(request, bound, range(bound.job.rows), settings))
+
+
+def check_cases(requests: Sequence[Request], settings: Settings, progress: Callable[[float], None]) -> list[Outcome]:
+    """The built-in cases of each operator. `progress` is told the share that is done.
+
+    On the CPU, processes share them, as compiling takes most of a first run. The operators take turns, so that two
+    processes seldom compile the same kernel.
+    """
+    cases = [(turn, request, case) for request in requests for turn, case in enumerate(_built_in_cases(request))]
+    cases.sort(key=lambda each: each[0])
+    tasks = [partial(_check_case, request, case, settings) for _, request, case in cases]
+    most = requests[0].thread_count if requests[0].device == "cpu" else 1
+    outcomes = processes.results_of(tasks, most, lambda done: progress(done / len(tasks)))
+    return [outcome for request in requests for outcome in outcomes if outcome.operator == request.name]
 
 
 def _rows_to_check(bound: Bound, seed: int) -> range:

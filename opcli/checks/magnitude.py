@@ -29,9 +29,8 @@ class Magnitudes:
         """The bins of some entries of a flat array, and how many entries each stands for."""
         step = len(values) // SAMPLE | 1
         bins = bins_of(values[::step])
-        if (
-            step > 1 and np.count_nonzero((bins > 0) & (bins < LEAST_MASK)) < SAMPLE // 64
-        ):  # the rest may be all there is
+        is_mostly_empty = np.count_nonzero((bins > 0) & (bins < LEAST_MASK)) < SAMPLE // 64
+        if step > 1 and is_mostly_empty:  # the few ordinary values may lie between the samples
             values = widened(values)
             bins = bins_of(values[values != 0])
             step = 1

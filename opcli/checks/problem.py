@@ -124,8 +124,8 @@ def sequences_in(bound: Bound, rows: range) -> tuple[range, Array]:
 def excerpt(bound: Bound, rows: range, flat: bool = False) -> Problem:
     """Some rows of a job, with its tables. Whole sequences of a padded batch keep their axes, unless `flat`."""
     job = bound.job
-    plan = bound.job.plan
-    operator = bound.job.plan.operator
+    plan = job.plan
+    operator = plan.operator
     length = math.prod(job.lead[1:])
     is_padded = plan.axes > 1 and not plan.levels
     is_whole = is_padded and not flat and length > 0 and rows.start % length == rows.stop % length == 0

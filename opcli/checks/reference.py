@@ -52,7 +52,7 @@ def exact(problem: Problem, grad: bool, dtype: str) -> Tensors:
     if (axis := problem.class_axis) is not None:
         rank = problem.tensors[operator.inputs[0].name].ndim
         return move_axes(operator, exact(problem.moved(axis, -1), grad, dtype), rank, -1, axis)
-    data = problem.operator.inputs[0].name
+    data = operator.inputs[0].name
     t = dict(problem.as_type("float64").inputs(grad))
     attrs = {attribute.name: attribute.default for attribute in operator.attributes} | problem.attrs | {"dtype": dtype}
     levels = [t.pop(name) for name in levels_in(t, data)]

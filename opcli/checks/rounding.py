@@ -251,7 +251,7 @@ class _Noting(Sink):
 def streamed_tolerances(prepared: Prepared, folder: Path) -> Mapping[str, Source]:
     """As `tolerances`, for a job of any size, from the CPU's kernels."""
     bound = prepared.bound
-    job = prepared.bound.job
+    job = bound.job
     envelopes = dict[str, Envelope]()
     operator = job.plan.operator
     rounding = Rounding(job)

@@ -12,7 +12,8 @@ from opcli.checks.conformance import DIRECTIONS, Conformance
 from opcli.checks.problem import Problem
 from opcli.checks.space import seeded
 from opcli.errors import InputError, Option
-from opcli.ops.case import PLAIN_TYPES, Case
+from opcli.host import PLAIN_TYPES
+from opcli.ops.case import Case
 from opcli.ops.declare import Operator
 from opcli.storage.spelling import normal
 

@@ -18,14 +18,13 @@ from opcli.checks.extensions import masked
 from opcli.checks.problem import Problem
 from opcli.engine.run import blocks
 from opcli.errors import InputError
+from opcli.host import FLOAT_TYPES, PLAIN_TYPES
 from opcli.ops import indices
 from opcli.ops.attributes import Attribute
-from opcli.ops.case import PLAIN_TYPES, Attrs, Case, Rng, Sizes, Space
+from opcli.ops.case import Attrs, Case, Rng, Sizes, Space
 from opcli.ops.declare import Operator
 from opcli.ops.tensors import MASK, Kind, Role
 
-HALF_TYPES = "float16", "bfloat16"
-FLOAT_TYPES = PLAIN_TYPES + HALF_TYPES
 SMALL = 3000  # the product of the sizes in a case that comes in float64 too
 LONG = 8400
 RUNS = slice(0, 4200), slice(2000, 4200), slice(4300, LONG)

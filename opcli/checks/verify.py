@@ -83,9 +83,8 @@ class Report:
 
     def in_common(self) -> str:
         judged = [outcome for outcome in self.outcomes if not outcome.expected_to_fail]
-        return traits.in_common(
-            *([each.traits for each in judged if each.passed == passed] for passed in (False, True))
-        )
+        failures = [each.traits for each in judged if not each.passed]
+        return traits.in_common(failures, [each.traits for each in judged if each.passed])
 
     def rows(self) -> list[tuple[str, str, str, str]]:
         """The case, direction, status and cause of each outcome that was not expected."""

@@ -13,6 +13,7 @@ from opcli import ops
 from opcli.cli import DIFFERS, complain, options
 from opcli.cli.console import bar, counted, duration, print_json, progress_bar, say, show, strict, text
 from opcli.errors import InputError
+from opcli.host import FLOAT_TYPES
 
 if TYPE_CHECKING:
     from opcli.bench.measure import PeerRow, Row
@@ -141,9 +142,7 @@ def _subjects(names: list[str], source: str | None, given: dict[str, Any], rig: 
 @options.together(
     *(click.option(f"--{size}", type=counts, metavar="N,...", help="A size, or a sweep.") for size in SIZES)
 )
-@click.option(
-    "--dtype", type=click.Choice(["float32", "float64", "float16", "bfloat16"]), help="[default: the workload's]"
-)
+@click.option("--dtype", type=click.Choice(FLOAT_TYPES), help="[default: the workload's]")
 @click.option("--threads", "sweep", type=counts, metavar="N,...", help="A count, or a sweep.  [default: every core]")
 @click.option("--seconds", type=click.FloatRange(0), default=0.6, metavar="X", help="For each row.  [default: 0.6]")
 @click.option("--baseline", metavar="OLD.json", help="Mark each row faster, slower or within noise.")

@@ -30,9 +30,9 @@ def show_verdicts(verdicts: list["Verdict"]) -> None:
     for v in failures if is_long else verdicts:
         figures = [f"{v.mismatches:,}", *(f"{x:.2g}" for x in (v.max_abs, v.max_rel, v.max_ulp))]
         figures.append(v.basis + (f"; the worst error is {v.max_excess:.2g}× it" if v.max_excess else ""))
-        rows.append(
-            [v.name, verdict_word(v.passed), *(([""] * 4 + [v.problem] if is_long else []) if v.problem else figures)]
-        )
+        if v.problem:  # a short list has it in the details
+            figures = ["", "", "", "", v.problem] if is_long else []
+        rows.append([v.name, verdict_word(v.passed), *figures])
     show(["Tensor", "", ">Differ", ">Max abs", ">Max rel", ">Max ULP", "Tolerance"], rows)
     for v in failures[:MOST_DETAILED] if is_long else failures:
         say()

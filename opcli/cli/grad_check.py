@@ -78,16 +78,13 @@ def command(operator: str | None, source: str | None, gradients: str | None, **g
     settings = Settings(**options.present({name: given[name] for name in ("eps", "rtol", "atol", "seed")}))
     names = [operator] if operator else [op.name for op in ops.operators() if op.differentiated]
     requests = [options.request_from(name, {**given, "grad": True}) for name in names]
-    outcomes: list[Outcome] = []
     if operator and (source or given["bindings"]):
-        outcomes.append(check_file(requests[0], source, settings, gradients, Tolerance(given["rtol"], given["atol"])))
+        outcomes = [check_file(requests[0], source, settings, gradients, Tolerance(given["rtol"], given["atol"]))]
     elif gradients or given["bindings"] or given["supplements"] or given["ignore"]:
         raise click.UsageError("--gradients, --input, --with and --ignore need OP and INPUT")
     else:
-        with progress_bar("grad-check", len(requests), not given["quiet"]) as progress:
-            for done, request in enumerate(requests):
-                progress(done)
-                outcomes += check_cases(request, settings)
+        with progress_bar("grad-check", 1, not given["quiet"]) as progress:
+            outcomes = check_cases(requests, settings, progress)
     passed = all(outcome.passed for outcome in outcomes)
     if given["as_json"]:
         checks = [

@@ -4,6 +4,7 @@ import sys
 from typing import TYPE_CHECKING
 
 import click
+import numpy as np
 
 from opcli.cli import DIFFERS, REFUSED, complain, options
 from opcli.cli.console import histogram, print_json, say, shape, show, text
@@ -15,8 +16,6 @@ LONGEST_VALUE = 400  # characters
 
 
 def _number(value: object) -> str:
-    import numpy as np
-
     return "" if value is None else f"{value:.4g}" if isinstance(value, float | np.floating) else str(value)
 
 

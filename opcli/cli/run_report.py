@@ -49,6 +49,10 @@ def _times(report: Report) -> list[list[object]]:
     return rows
 
 
+def _value(value: object) -> object:
+    return ", ".join(map(str, value)) if isinstance(value, list) else value
+
+
 def _title(report: Report) -> Styled:
     return text(f"{report.operator} gradient" if report.grad else report.operator, "bold")
 
@@ -69,17 +73,8 @@ def show_run(report: Report) -> None:
         show(["", "Tensor", ">Shape", "Type", "From" if any(row[4] for row in rows) else ""], rows)
         if report.ignored:
             say(text(f"ignored: {', '.join(report.ignored)}", "dim"))
-        show(
-            ["Attribute", "Value", "From"],
-            [
-                [
-                    name,
-                    ", ".join(map(str, value)) if isinstance(value := given["value"], list) else value,
-                    given["from"],
-                ]
-                for name, given in report.attributes.items()
-            ],
-        )
+        settings = [[name, _value(given["value"]), given["from"]] for name, given in report.attributes.items()]
+        show(["Attribute", "Value", "From"], settings)
         show(["Phase", ">Time", ">GB/s", ""], _times(report))
         sizes = ", ".join(f"{format_size(size)} {what}" for what, size in report.bytes.items())
         parts = f" and {report.parts} parts" if report.parts > 1 else ""

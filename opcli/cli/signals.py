@@ -7,9 +7,10 @@ import os
 import signal
 from typing import NoReturn
 
+from opcli.cli import REFUSED
 from opcli.interrupt import clean_up
 
-REFUSED, INTERRUPTED = 2, 130
+INTERRUPTED = 130
 STOPPERS = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
 
 

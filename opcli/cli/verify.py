@@ -9,6 +9,7 @@ import click
 from opcli.cli import DIFFERS, options
 from opcli.cli.compare import verdict_data
 from opcli.cli.console import print_json, progress_bar, say, show, strict, text, verdict_word
+from opcli.host import FLOAT_TYPES
 
 
 @click.command("verify", cls=options.OperatorCommand, short_help="Run a port on the cases, and judge it.")
@@ -17,9 +18,7 @@ from opcli.cli.console import print_json, progress_bar, say, show, strict, text,
 @click.option("--function", metavar="FILE:NAME", help="The port is this Python function, in place of COMMAND.")
 @click.option("--forward", is_flag=True, help="Only the forward pass.")
 @click.option("--grad", is_flag=True, help="Only the gradient.")
-@click.option(
-    "--dtype", type=click.Choice(["float32", "float64", "float16", "bfloat16"]), multiple=True, help="Only this type."
-)
+@click.option("--dtype", type=click.Choice(FLOAT_TYPES), multiple=True, help="Only this type.")
 @click.option("--only", multiple=True, metavar="ATTRIBUTE=VALUE", help="Only the cases that have this value.")
 @click.option("--case", multiple=True, metavar="PATTERN", help="Only the cases with such a name.")
 @click.option("--extensions", is_flag=True, help="Also padded batches, soft labels, 16-bit data and other forms.")

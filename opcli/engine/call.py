@@ -194,9 +194,7 @@ class Caller:
         else:
             outputs, unused = self._first_call(tensors, flags, resident, signature)
         if unused and self._warns and (unused := [name for name in unused if name not in self._request.ignore]):
-            warnings.warn(
-                f"opcli.run() does not use {', '.join(unused)}", UnusedWarning, stacklevel=5 if resident else 3
-            )
+            warnings.warn(UnusedWarning.of(unused), stacklevel=5 if resident else 3)
         return outputs
 
     def _first_call(

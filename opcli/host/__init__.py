@@ -8,6 +8,9 @@ Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 DType: TypeAlias = np.dtype[Any]
 Shape: TypeAlias = tuple[int, ...]
 T = TypeVar("T")
+PLAIN_TYPES = "float32", "float64"
+HALF_TYPES = "float16", "bfloat16"
+FLOAT_TYPES = PLAIN_TYPES + HALF_TYPES
 FLOAT32, FLOAT64, INT32, INT64 = map(np.dtype, ("f4", "f8", "i4", "i8"))
 
 

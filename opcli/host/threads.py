@@ -34,9 +34,7 @@ class Task:
             inbox = _idle.pop()
         except IndexError:
             inbox = SimpleQueue()
-            with contextlib.suppress(
-                RuntimeError
-            ):  # the system allows no further thread, so the work goes on with fewer
+            with contextlib.suppress(RuntimeError):  # if the system allows no further thread, the work has fewer
                 threading.Thread(target=self._serve, args=(inbox,), name="opcli", daemon=True).start()
         inbox.put(self)
         return self

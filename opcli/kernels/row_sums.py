@@ -66,7 +66,7 @@ def _spill(table: Table, slot: int, is_first: bool) -> None:
 def add_owned(start: int, stop: int, owners: Matrix, order: Matrix, picks: Picks, table: Table) -> None:
     """Over `owners`, each of which is a range of slots and the range of `order` in which they occur."""
     x = picks.x
-    width = picks.x.shape[1]
+    width = x.shape[1]
     sums = table.sums
     whole = width - width % LANES
     for owner in range(start, stop):

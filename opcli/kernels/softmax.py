@@ -263,7 +263,7 @@ def run_softmax(
     A wide row gets a large team, of up to `most` threads. Each of 1,024 has only 64 registers.
     """
     x = arrays[0]
-    lanes = launcher.lanes_for(*arrays, *also, peeled=peeled and arrays[0].shape[1] >= 256)
+    lanes = launcher.lanes_for(*arrays, *also, peeled=peeled and x.shape[1] >= 256)
     size = launcher.team_for(x.shape[1] // (4 * lanes))
     size = max(size, launcher.team_for(x.shape[1] // (32 * lanes), most if len(arrays) > 1 else 256))
     launcher.run(kernel, len(x), ROW_COST + 4 * len(arrays) * x.shape[1], *args, team=size, lanes=lanes)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from opcli.host import Array, threads
+from opcli.host import PLAIN_TYPES, Array, threads
 
 Tensors: TypeAlias = dict[str, Array]
 Attrs: TypeAlias = dict[str, Any]
@@ -14,7 +14,6 @@ Rng: TypeAlias = np.random.Generator
 Sizes: TypeAlias = Mapping[str, int]
 BEYOND_16_BITS = 66_000
 ANY_SIZE = range(1, 2 * BEYOND_16_BITS)
-PLAIN_TYPES = "float32", "float64"
 MOST_TABLE = 10**8  # entries, in a random workload
 DRAWN = 1 << 22  # numbers that one thread draws at a time
 

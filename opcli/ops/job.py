@@ -1,7 +1,7 @@
 """What the engine hands to an operator's passes: the job as a whole, and one block of it."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -61,13 +61,14 @@ class Slab(NamedTuple):
     """The same rows of the gradient, to be added to, or None."""
 
 
-class Tiled(Protocol):
+class Tiled:
     """What a block holds for a tensor whose role is TILED."""
 
     is_whole: bool
     """There is only one slab."""
 
-    def slabs(self, summing: bool = False) -> Iterator[Slab]: ...
+    def slabs(self, summing: bool = False) -> Iterator[Slab]:
+        raise NotImplementedError
 
 
 class Block(dict[str, Any]):

@@ -21,6 +21,7 @@ from opcli.storage.source import ArraySource, Source, reading
 MATLAB_TYPES = {"single": "f4", "double": "f8", "logical": "u1"} | {
     f"{sign}int{bits}": f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)
 }
+TEXTS = 4096  # rows of text that are read at a time
 MATLAB_OWN = "#refs#", "#subsystem#"  # the groups in which it keeps the contents of cells
 SPARSE_PARTS = {"data", "indices", "indptr"}, {"data", "ir", "jc"}, {"data", "row", "col"}
 SPARSE_MATRIX = (
@@ -64,9 +65,6 @@ def _attribute(attrs: Any, name: bytes) -> Any:
     values = np.empty(attribute.shape, attribute.dtype)
     attribute.read(values, attribute.get_type())
     return values
-
-
-TEXTS = 4096  # rows of text that are read at a time
 
 
 class Group(Container):

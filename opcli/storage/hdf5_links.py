@@ -7,6 +7,7 @@ So each source is opened here first, and held open. The library then shares that
 import contextlib
 import errno
 import glob
+import math
 import os
 import resource
 from collections.abc import Iterator
@@ -22,6 +23,7 @@ from opcli.storage.versions import Version
 
 DEEPEST = 16  # as many links as HDF5 follows
 SPARE_DESCRIPTORS = 48  # that the rest of the run may need, and HDF5 to find out that it has a file open already
+NO_LOCKS = errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP, 524  # the last is Lustre's and NFS's ENOTSUPP
 CACHE = 4 << 20  # bytes of chunks for each dataset that h5py reads
 
 
@@ -29,12 +31,7 @@ def open_local(path: Path) -> Any:
     try:
         return h5py.File(path, "r", rdcc_nbytes=CACHE)
     except OSError as error:
-        if error.errno not in (
-            errno.ENOLCK,
-            errno.ENOSYS,
-            errno.EOPNOTSUPP,
-            524,
-        ):  # the last is Lustre's and NFS's ENOTSUPP
+        if error.errno not in NO_LOCKS:
             raise
         return h5py.File(path, "r", rdcc_nbytes=CACHE, locking=False)  # a write under the run is noticed all the same
 
@@ -126,10 +123,7 @@ def _is_short(dataset: Any, mapping: Any, part: Any) -> bool:
 
 
 def _block_size(counts: tuple[int, ...], blocks: tuple[int, ...]) -> int:
-    size = 1
-    for count, block in zip(counts, blocks, strict=True):
-        size *= block * (1 if count == h5s.UNLIMITED else count)
-    return size
+    return math.prod(blocks) * math.prod(count for count in counts if count != h5s.UNLIMITED)
 
 
 def _names(dataset: Any, mapping: Any, label: str) -> Iterator[tuple[str, str]]:

@@ -58,7 +58,7 @@ def dispatch(call: Call, tensors: Mapping[str, torch.Tensor]) -> dict[str, torch
     compiled = compile_call(call, tensors)
     unused = [key for key in compiled.inputs.unused_tensors if key not in call.options.ignore]
     if unused and not call.wanted.is_backward:
-        warnings.warn(f"opcli.run() does not use {', '.join(unused)}", UnusedWarning, stacklevel=2)
+        warnings.warn(UnusedWarning.of(unused), stacklevel=2)
     results = compiled.result_names()
     options = {name: value for name, value in call.options._asdict().items() if value}
     arguments = list(tensors.values()), list(tensors), results, call.wanted.grad_ones

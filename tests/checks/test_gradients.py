@@ -133,3 +133,9 @@ def test_a_ports_gradients_are_judged():
     del port["W@GRAD"]
     assert "missing" in cli("grad-check", "hsigmoid", source, "--gradients", save("port.npz", port), status=1).out
     assert "none of X@GRAD" in cli("grad-check", "hsigmoid", source, "--gradients", source, status=2).err
+
+
+def test_the_report_is_the_same_from_any_number_of_processes():
+    one, three = (cli("grad-check", "cross-entropy", "--json", "--threads", count).out for count in (1, 3))
+    assert one == three
+    assert "--logit-scale" in cli("grad-check", "linear-cross-entropy", "--logit-scale", "nan", status=2).err

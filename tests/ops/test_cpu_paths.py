@@ -24,7 +24,7 @@ def copy_strip(i, x, column, out):
 @pytest.mark.parametrize("feature", [True, False])
 def test_strips_cover_a_row_and_nothing_else(feature, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(native, "has_feature", lambda name: feature)
+        patch.setattr(tiles, "has_feature", lambda name: feature)
         lanes_of = {width: tiles.strip_lanes.__wrapped__(width, 4) for width in range(1, 900)}
     for width, lanes in lanes_of.items():
         x = np.arange(3 * width, dtype="f4").reshape(3, width)

@@ -58,7 +58,7 @@ def _expand(request: Request, inputs: Sequence[str], files: Files, schedule: Sch
     return found
 
 
-def beside(path: Path) -> Path:
+def _beside(path: Path) -> Path:
     """The folder that an input lies in. An input that is a folder itself may be spelt `.`."""
     return Path(os.path.abspath(path)).parent if path.name in ("", "..") else path.parent
 
@@ -117,7 +117,7 @@ def make_schedule(
         return schedule
     _check_format(request, None)
     for location in locations:
-        path = (folder or beside(location.path)) / default_name(request, location)
+        path = (folder or _beside(location.path)) / default_name(request, location)
         schedule.items.append(Item(location, path if write else None, resume))
     _check_clashes(schedule.items if schedule.several else [])
     try:

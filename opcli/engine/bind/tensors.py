@@ -147,7 +147,7 @@ class Binding:
         members = {}
         for tensor in operator.reads(self.request.grad):
             name = tensor.name
-            found = self.explicit.get(Meaning(tensor.name))
+            found = self.explicit.get(Meaning(name))
             if not found and name in stand_ins:
                 found = self.search(stand_ins[name], (stand_ins[name],))
             elif not found and name not in self.left_out:

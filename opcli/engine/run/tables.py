@@ -16,7 +16,7 @@ from opcli.host import Array, memory
 from opcli.kernels.launch import Launcher
 from opcli.kernels.tables import gather
 from opcli.ops.declare import SPARSE
-from opcli.ops.job import Job, Slab
+from opcli.ops.job import Job, Slab, Tiled
 from opcli.ops.plan import Slot
 from opcli.ops.tensors import GRAD, Role
 from opcli.storage.scratch import Scratch
@@ -28,7 +28,7 @@ _held: "weakref.WeakKeyDictionary[Source, dict[Any, Any]]" = weakref.WeakKeyDict
 """Whole tables from files, which nothing can change, so that a batch loads and uploads its model once."""
 
 
-class Whole:
+class Whole(Tiled):
     """A TILED tensor that is held, and its gradient."""
 
     is_whole = True
@@ -44,7 +44,7 @@ class Whole:
         return [(0, self._sums)]
 
 
-class Streamed:
+class Streamed(Tiled):
     """A TILED tensor that is read again for each sweep. Its gradient is summed in a scratch file."""
 
     is_whole = False

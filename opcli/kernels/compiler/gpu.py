@@ -16,7 +16,7 @@ from numba.core import cgutils, types
 from numba.extending import intrinsic
 
 from opcli.kernels.compiler import lanes, memory
-from opcli.kernels.compiler.matrix import address, numba_type
+from opcli.kernels.compiler.matrix import GLOBAL_MEMORY, address, numba_type
 from opcli.kernels.compiler.numba_cuda_internals import compiling_for
 from opcli.kernels.compiler.vector import I32, I64
 from opcli.kernels.signature import Kernel, Translator
@@ -144,7 +144,7 @@ def _note(typing: Any, fault: Any, item: Any, bad: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         if bad != types.none:
             with cgutils.if_unlikely(builder, args[2]):
-                builder.store(args[1], builder.inttoptr(args[0], I64.as_pointer(1)))
+                builder.store(args[1], builder.inttoptr(args[0], I64.as_pointer(GLOBAL_MEMORY)))
 
     return types.void(types.int64, types.int64, bad), emit
 

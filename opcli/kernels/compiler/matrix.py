@@ -10,11 +10,12 @@ from numba.core import cgutils, types
 from numba.core.typing.templates import AttributeTemplate, infer_getattr
 from numba.extending import lower_builtin, lower_getattr, models, register_model, type_callable
 
+from opcli.host import HALF_TYPES
 from opcli.kernels.compiler.halves import narrow, widen
 from opcli.kernels.compiler.vector import I64, element_type, on_gpu
 from opcli.kernels.signature import ArrayType, Scratch, TupleType
 
-HALVES = "float16", "bfloat16"
+GLOBAL_MEMORY = 1  # a GPU's address space
 SCALARS = {int: types.int64, float: types.float64, bool: types.boolean}
 
 
@@ -25,8 +26,8 @@ class Matrix(types.Type):
         self.stored = stored
         self.ndim = ndim
         self.lanes = lanes
-        self.raw = getattr(types, "uint16" if stored in HALVES else "uint8" if stored == "bool" else stored)
-        self.dtype = types.float32 if stored in HALVES else self.raw
+        self.raw = getattr(types, "uint16" if stored in HALF_TYPES else "uint8" if stored == "bool" else stored)
+        self.dtype = types.float32 if stored in HALF_TYPES else self.raw
         self.itemsize = self.raw.bitwidth // 8
         super().__init__(f"Matrix({stored}, {ndim}, {lanes})")
 
@@ -62,7 +63,8 @@ def numba_type(described: Any, lanes: int) -> Any:
 
 def address(builder: Any, matrix: Matrix, value: Any, row: Any, column: Any) -> Any:
     """Of an entry. On a GPU it points into global memory, which spares each access a test of its address space."""
-    start = builder.inttoptr(builder.extract_value(value, 0), element_type(matrix.raw).as_pointer(on_gpu(builder) * 1))
+    space = GLOBAL_MEMORY if on_gpu(builder) else 0
+    start = builder.inttoptr(builder.extract_value(value, 0), element_type(matrix.raw).as_pointer(space))
     position = builder.mul(row, builder.extract_value(value, 2)) if matrix.ndim == 2 else row
     return builder.gep(start, [builder.add(position, column)])
 

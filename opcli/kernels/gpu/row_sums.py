@@ -59,7 +59,7 @@ class Table(NamedTuple):
     sums: Matrix
     bias: Matrix
     spill: Matrix
-    """The sums. Their last column is the bias's."""
+    """In float64, the sums of the slots with several runs. The last column is the bias's."""
 
 
 def count_picks(item: int, slots: Matrix, groups: Groups) -> None:
@@ -158,7 +158,7 @@ class GroupedRowSums:
         gpu = self.gpu
         count = picks.slots.size
         height, width = self.sums.shape
-        warp = self.gpu.team_for(32)
+        warp = gpu.team_for(32)
         busy = min(count // (RUN + 1), height)
         runs = min(count, height + count // RUN)
         groups = Groups(

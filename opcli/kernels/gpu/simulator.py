@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numba import cuda
 
-from opcli.host import arithmetic_dtype
+from opcli.host import HALF_TYPES, arithmetic_dtype
 from opcli.kernels.gpu.driver import Driver, Launch, Variant
 from opcli.kernels.gpu.products import Factor, Product
 from opcli.kernels.signature import ArrayType, Kernel, Translator, TupleType
@@ -39,8 +39,7 @@ class _Matrix:
         self.shape = (rows, columns)
         self.values = _view(address, self.shape, dtype or "u1")
         self.itemsize = self.values.itemsize
-        is_half = dtype in ("float16", "bfloat16")
-        self.type: Any = np.float32 if is_half else self.values.dtype.type
+        self.type: Any = np.float32 if dtype in HALF_TYPES else self.values.dtype.type
 
     def __len__(self) -> int:
         return self.shape[0]

@@ -27,7 +27,7 @@ def random(rng: Rng, entries: int) -> Workload:
 
 def with_numpy(t: Tensors, attrs: Attrs) -> Peer | None:
     x = t["X"]
-    at = (np.arange(len(t["X"]))[:, None], t["Label"])
+    at = np.arange(len(x))[:, None], t["Label"]
 
     def gradient() -> list[Array]:
         dx = np.zeros(x.shape, x.dtype)

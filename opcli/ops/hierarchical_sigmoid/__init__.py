@@ -44,9 +44,8 @@ def select(names: frozenset[str], attrs: Mapping[str, Any], given: frozenset[str
     if any(tensor.name in names for tensor in BY_CLASS):
         problem = "there are two trees, PathTable and ClassPathTable. Leave one out, as with "
         raise InputError(problem, ignoring("PathTable", "PathCode"))
-    return required(*BY_ROW) | {
-        "Label": replace(CLASS, optional=True, bounds=Bounds())
-    }  # it only says which rows count
+    label = replace(CLASS, optional=True, bounds=Bounds())  # it only says which rows count
+    return required(*BY_ROW) | {"Label": label}
 
 
 def default_tree(specs: Specs) -> dict[str, Size]:

@@ -84,7 +84,7 @@ def forward(i: int, tree: Tree, paths: Paths, model: Model, out: Matrix, pre_out
 
 def gradient(i: int, tree: Tree, paths: Paths, model: Model, slopes: Slopes) -> bool:
     dz = slopes.dz
-    bad = scores(i, tree, paths, model, slopes.dz)
+    bad = scores(i, tree, paths, model, dz)
     for j in range(rank(), dz.shape[1], team()):
         if paths.slots[i, j] >= 0:
             z = biased(model, paths.slots[i, j], dz[i, j])

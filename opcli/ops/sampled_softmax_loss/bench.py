@@ -34,7 +34,7 @@ def with_torch(torch: Any, t: dict[str, Any], attrs: Attrs) -> Peer | None:
         return None
     x = t["X"]
     labels = t["Labels"]
-    true = t["Labels"].numel()
+    true = labels.numel()
     ready = drawn_beforehand(labels.cpu().numpy(), len(t["W"]), attrs, np.float64)
     listed, log_q, label_log_q = (on_device(torch, array, x) for array in ready)
     columns = torch.arange(labels.shape[1], device=x.device).expand(len(x), -1)

@@ -68,7 +68,7 @@ def complete(i: int, model: Model, panel: Panel) -> bool:
     """Turn a row of products into SampledLogits."""
     z = panel.z
     targets = panel.targets
-    real = type_of(panel.z)
+    real = type_of(z)
     bad = counted_labels(targets, i, model.lookup.height) == BAD
     for j in range(rank() * LANES, z.shape[1], team() * LANES):
         classes = load(model.classes, 0, j)

@@ -141,6 +141,6 @@ class Gradient(passes.Pooling):
         choices = scratch(2, max(self.launcher.vectors(dx.shape[1]), 1) * LANES, dx.dtype)
         out = Streamed(dx.reshape(1, -1), tile, choices)
         cut = self.cut(block, rows)
-        if self.plan.levels:
+        if self.plan.levels and cut.is_whole:
             self.launcher.run(has_bad_offsets, len(dy), 8, cut)
         self.launcher.run(spread, len(dx), dx.shape[1] * dx.itemsize + 16, block.get("Mask"), cut, roots, dy, out)

@@ -33,7 +33,7 @@ def random(rng: Rng, entries: int) -> Workload:
 
 def with_numpy(t: Tensors, attrs: Attrs) -> Peer | None:
     x = t["Logits"]
-    at = (np.arange(len(t["Logits"]))[:, None], t["Label"])
+    at = np.arange(len(x))[:, None], t["Label"]
 
     def exponentials() -> tuple[Array, Array, Array]:
         top = x.max(1, keepdims=True)

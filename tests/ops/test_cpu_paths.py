@@ -10,6 +10,7 @@ from opcli.host import arithmetic_dtype
 from opcli.kernels import native, tiles
 from opcli.kernels.primitives import load_strip, store_strip
 from opcli.ops.case import offsets
+from opcli.ops.sampled_softmax_loss import cpu as sampled_softmax_loss
 from opcli.ops.sequence_pool import cpu as sequence_pool
 
 
@@ -157,3 +158,26 @@ def test_offsets_that_change_after_their_check_are_not_followed(pooltype, change
     monkeypatch.setattr("opcli.engine.call.held_levels", checked_and_changed)
     with pytest.raises(opcli.InputError, match="changed while it was read"):
         pool(np.ones((8, 3), "f4"), [2, 2, 4], pooltype)
+
+
+@pytest.mark.parametrize(
+    ("rows", "width", "samples", "dtype", "is_sparse"),
+    [(1, 1, 1, "float32", False), (47, 0, 15, "float32", False), (5003, 37, 16, "bfloat16", True)],
+)
+def test_sampled_rows_in_lanes_equal_those_of_the_general_way(rows, width, samples, dtype, is_sparse, rng, monkeypatch):
+    t = {"X": rng.normal(size=(rows, width)), "W": rng.normal(size=(90, width)), "Bias": rng.normal(size=90) * 9}
+    t["Bias"][[1, 2]] = -np.inf, np.inf
+    t["X"][3::5] = np.nan
+    t = {name: value.astype(arithmetic_dtype(dtype)) for name, value in t.items()}
+    t |= {"Labels": rng.integers(0, 90, rows).astype("i4"), "Loss@GRAD": rng.standard_normal((rows, 1), "f4")}
+    t["Labels"][3::5] = -100
+    options = {"num_samples": samples, "seed": 3, "is_sparse": is_sparse, "grad": True}
+    options["outputs"] = "Loss", "X@GRAD", "W@GRAD", "Bias@GRAD"
+    alone, shared = (opcli.run("sampled-softmax-loss", t, threads=count, **options) for count in (1, 3))
+    monkeypatch.setattr(sampled_softmax_loss, "MOST_SAMPLES", 0)
+    caller.cache_clear()
+    general = opcli.run("sampled-softmax-loss", t, **options)
+    caller.cache_clear()
+    for name, expected in general.items():
+        assert alone[name].tobytes() == shared[name].tobytes(), name
+        np.testing.assert_allclose(alone[name], expected, 1e-4, 1e-4, equal_nan=False, err_msg=name)

@@ -29,6 +29,7 @@ from opcli.kernels.primitives import (
 )
 from opcli.kernels.sampler import as_columns, draw, expected_counts, is_label
 from opcli.kernels.scalars import team_sum, tol, tol_vector
+from opcli.kernels.signature import Kernel
 from opcli.kernels.softmax import Slopes, run_softmax, softmax_gradient, softmax_loss
 from opcli.kernels.tables import FoundRows, Picks, RowIndex, gather, locate, row_index
 from opcli.kernels.targets import BAD, Targets, counted_labels, counts
@@ -52,10 +53,15 @@ class Model(NamedTuple):
 class Panel(NamedTuple):
     x: Matrix
     targets: Targets
-    log_q: Matrix
     z: Matrix
     slots: Matrix
     """Gets the rows of the W that is held for the labels, or −1."""
+
+
+class Own(NamedTuple):
+    """Of a panel's labels."""
+
+    log_q: Matrix
     columns: Matrix
     """Gets their columns in z, or −1."""
 
@@ -64,7 +70,7 @@ def add_bias(j: int, bias: Matrix, slots: Matrix, shift: Matrix) -> None:
     shift[0, j] += bias[slots[j], 0] if slots[j] >= 0 else 0
 
 
-def complete(i: int, model: Model, panel: Panel) -> bool:
+def complete(i: int, model: Model, panel: Panel, own: Own) -> bool:
     """Turn a row of products into SampledLogits."""
     z = panel.z
     targets = panel.targets
@@ -84,22 +90,22 @@ def complete(i: int, model: Model, panel: Panel) -> bool:
         value = team_sum(total(products))
         if rank() == 0:
             panel.slots[i, t] = slot
-            panel.columns[i, t] = t if slot >= 0 else -1
+            own.columns[i, t] = t if slot >= 0 else -1
             if slot >= 0:
-                z[i, t] = tol(value + (model.bias[slot, 0] if present(model.bias) else real(0)) - panel.log_q[i, t], z)
+                z[i, t] = tol(value + (model.bias[slot, 0] if present(model.bias) else real(0)) - own.log_q[i, t], z)
     team_barrier()  # so that the whole team sees the labels' columns
     return bad
 
 
-def forward(i: int, model: Model, panel: Panel, loss: Matrix) -> bool:
-    bad = complete(i, model, panel)
-    softmax_loss(i, panel.z, Targets(panel.columns, -1), loss)
+def forward(i: int, model: Model, panel: Panel, own: Own, loss: Matrix) -> bool:
+    bad = complete(i, model, panel, own)
+    softmax_loss(i, panel.z, Targets(own.columns, -1), loss)
     return bad
 
 
-def slopes(i: int, model: Model, panel: Panel, out: Slopes) -> bool:
-    bad = complete(i, model, panel)
-    softmax_gradient(i, panel.z, Targets(panel.columns, -1), out)
+def slopes(i: int, model: Model, panel: Panel, own: Own, out: Slopes) -> bool:
+    bad = complete(i, model, panel, own)
+    softmax_gradient(i, panel.z, Targets(own.columns, -1), out)
     return bad
 
 
@@ -139,7 +145,9 @@ def deliver(k: int, order: Matrix, slots: Matrix, sums: Matrix, dw: Matrix, dbia
 class InPanels(Pass[Launcher]):
     sampled: Any = None
 
-    def _gather(self, block: Block) -> None:
+    def gather_samples(self, block: Block) -> None:
+        if self.sampled is not None:
+            return
         plan = self.plan
         launcher = self.launcher
         held = self.job.table_rows.get("W")
@@ -150,11 +158,8 @@ class InPanels(Pass[Launcher]):
             columns * (plan["D"] + 1) * (plan.dtype.itemsize + (12 if plan.grad else 0)), "the sampled part of W"
         )
         listed = as_columns(sample, plan["NT"], columns, plan.dtype)
-        self.slots = (
-            listed.classes[0]
-            if held is None
-            else np.where(listed.classes[0] < 0, -1, np.searchsorted(held, listed.classes[0]))
-        )
+        classes = listed.classes[0]
+        self.slots = classes if held is None else np.where(classes < 0, -1, np.searchsorted(held, classes))
         slots = launcher.put(self.slots)
         shift = launcher.put(-listed.log_q)
         if "Bias" in block:
@@ -169,25 +174,29 @@ class InPanels(Pass[Launcher]):
         launcher = self.launcher
         dtype = self.plan.dtype
         labels, ignored = block.targets
-        if self.sampled is None:
-            self._gather(block)
-        log_q = expected_counts(launcher, self.law, labels, dtype)[1]
+        self.gather_samples(block)
         for rows in panels.spans(len(labels), panels.panel_rows(launcher, len(self.sampled) + self.plan["D"], dtype)):
             targets = Targets(labels[rows], ignored)
             x = block["X"][rows]
             if self.plan.grad or x.dtype != self.sampled.dtype:  # a gradient must not add up what lies in the padding
                 x = gather(launcher, x, self.sampled.dtype, None, targets)
-            columns = launcher.empty(targets.labels.shape, np.int64)
-            z = panels.logits(launcher, x, self.sampled, dtype)
-            yield rows, Panel(x, targets, log_q[rows], z, slots[rows], columns)
+            yield rows, Panel(x, targets, launcher.empty((len(x), len(self.sampled)), dtype), slots[rows])
+
+    def launch(self, kernel: Kernel, panel: Panel, out: Any) -> None:
+        """Fill a panel with its products, and run a kernel on its rows."""
+        launcher = self.launcher
+        labels = panel.targets.labels
+        launcher.matmul(panel.x, self.sampled, panel.z, flip_b=True)
+        log_q = expected_counts(launcher, self.law, labels, self.plan.dtype)[1]
+        own = Own(log_q, launcher.empty(labels.shape, np.int64))
+        rows = (panel.z, panel.z) if self.plan.grad else (panel.z,)
+        run_softmax(launcher, kernel, rows, self.model, panel, own, out, also=(panel.x, self.model.w))
 
 
 class Forward(InPanels):
     def __call__(self, block: Block) -> None:
         for rows, panel in self.panels(block, self.launcher.empty(block["Labels"].shape, np.int64)):
-            run_softmax(
-                self.launcher, forward, (panel.z,), self.model, panel, block["Loss"][rows], also=(panel.x, self.model.w)
-            )
+            self.launch(forward, panel, block["Loss"][rows])
 
 
 class Gradient(InPanels):
@@ -200,6 +209,9 @@ class Gradient(InPanels):
         """The slots of the sampled rows among the sums, on the device, once they are known."""
         if self.is_summing:
             self.sums = self.row_sums("W", self.listed_slots)
+
+    def write_slopes(self, panel: Panel, out: Slopes) -> None:
+        self.launch(slopes, panel, out)
 
     def _add_listed(self, panel: Panel) -> None:
         launcher = self.launcher
@@ -218,8 +230,7 @@ class Gradient(InPanels):
         slots = launcher.empty(shape, np.int64)
         at_labels = launcher.empty(shape, self.plan.dtype)
         for rows, panel in self.panels(block, slots):
-            args = self.model, panel, Slopes(block["Loss@GRAD"][rows], at_labels[rows], panel.z)
-            run_softmax(launcher, slopes, (panel.z, panel.z), *args, also=(panel.x, self.model.w))
+            self.write_slopes(panel, Slopes(block["Loss@GRAD"][rows], at_labels[rows], panel.z))
             if "X@GRAD" in block:
                 dx = block["X@GRAD"][rows]
                 part = dx if dx.dtype == self.plan.dtype else launcher.empty(dx.shape, self.plan.dtype)

@@ -9,7 +9,7 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
-pytest.register_assert_rewrite("helpers")
+pytest.register_assert_rewrite("helpers", "examples")
 
 
 def pytest_collection_finish():

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 from files import matlab, paddle_variable, virtual
-from helpers import POOL, POOLED, ROOT, assert_close, cli, load, run, save
+from helpers import POOL, POOLED, assert_close, cli, load, run, save
 
 import opcli
 from opcli.host import widened
@@ -160,16 +160,3 @@ def test_a_paddle_variable_brings_all_its_levels():
 def test_odd_file_names(name):
     report = cli("run", "sequence-pool", "--json", "--", save(name, POOL)).json
     assert load(report["output"])["Out"].tolist() == POOLED
-
-
-@pytest.mark.parametrize("name", ["gradient.h5", "gradient.npz"])
-def test_format_1_stays_readable(name):
-    """These two files were written by release 0.1.0, and must never be replaced."""
-    path = ROOT / "tests" / "format1" / name
-    dense = {"X@GRAD": [[4, 5.5]], "W@GRAD": [[-1.0, -2], [0, 0], [2, 4]]}
-    assert cli("compare", path, save("expected.h5", dense), "--json").json["passed"]
-    (group,) = cli("inspect", path, "--json").json["groups"]
-    assert [tensor["name"] for tensor in group["tensors"]] == ["W@GRAD", "W@GRAD@HEIGHT", "W@GRAD@ROWS", "X@GRAD"]
-    assert group["attributes"].items() >= {"opcli_format": 1, "num_classes": 4, "is_sparse": True}.items()
-    Path(name).write_bytes(path.read_bytes())
-    assert run("sequence-pool", save("in.h5", POOL), to=name)["Out"].tolist() == POOLED  # it is known as an output

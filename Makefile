@@ -23,10 +23,7 @@ test-thorough: $(VENV)/.installed-test
 	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal -m thorough
 
 # The lowest version that pyproject.toml declares of each dependency, in an environment of its own.
-test-floors:
-	$(PYTHON) -m venv $(FLOORS)
-	$(PYTHON) tests/floors.py arrow remote cluster plot >$(FLOORS)/floors.txt
-	$(FLOORS)/bin/python -m pip install --quiet --requirement $(FLOORS)/floors.txt hypothesis pytest pytest-xdist safetensors
+test-floors: $(FLOORS)/.installed
 	$(FLOORS)/bin/python -m pytest -n auto --maxprocesses 4 --quiet -m floors --ignore tests/pytorch
 
 # PyPI has no build of an old PyTorch for the CPU alone, and conda-forge has.
@@ -61,3 +58,9 @@ $(VENV)/.installed-test: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable '.[test]'
 	$(BIN)/python -m compileall -q opcli
 	touch $@ $(VENV)/.installed
+
+$(FLOORS)/.installed: pyproject.toml
+	$(PYTHON) -m venv $(FLOORS)
+	$(PYTHON) tests/floors.py arrow remote cluster plot >$(FLOORS)/floors.txt
+	$(FLOORS)/bin/python -m pip install --quiet --requirement $(FLOORS)/floors.txt hypothesis pytest pytest-xdist safetensors
+	touch $@

@@ -79,19 +79,24 @@ def summary(rows: Sequence[Row], peer: str) -> dict[str, Any]:
     """
     alike = [row for row in rows if not getattr(ops.find(row.operator)[0].module("bench"), "PEER_DOES_MORE", False)]
     rows = alike or rows
-    named = zip(rows, labels(rows), strict=True)
     found = [
-        (speedup, f"{row.operator}, {label}")
-        for row, label in named
+        (speedup, f"{row.operator}, {label}", row.direction)
+        for row, label in zip(rows, labels(rows), strict=True)
         if peer in row.peers and (speedup := row.peers[peer].speedup)
     ]
     if not found:
         return {}
+    by_direction: dict[str, list[float]] = {}
+    for speedup, _, direction in found:
+        by_direction.setdefault(direction, []).append(speedup)
+    worst, worst_row, _ = min(found)
     return {
-        "geometric_mean": statistics.geometric_mean(speedup for speedup, _ in found),
-        "worst": min(found)[0],
-        "worst_row": min(found)[1],
+        "geometric_mean": statistics.geometric_mean(speedup for speedup, _, _ in found),
+        "by_direction": {name: statistics.geometric_mean(speedups) for name, speedups in by_direction.items()},
+        "worst": worst,
+        "worst_row": worst_row,
         "rows": len(found),
+        "rows_behind": sum(speedup < 1 for speedup, _, _ in found),
     }
 
 
@@ -105,7 +110,7 @@ def check_plot(path: Path) -> None:
 
 
 def chart(rows: Sequence[Row], title: str, kind: str) -> bytes:
-    """Speed-ups where there are peers, and else GB/s."""
+    """Speed-ups on a logarithmic axis where there are peers, and else GB/s."""
     from matplotlib.figure import Figure
 
     peers = list(dict.fromkeys(name for row in rows for name in row.peers))
@@ -114,18 +119,23 @@ def chart(rows: Sequence[Row], title: str, kind: str) -> bytes:
     figure = Figure(figsize=(8, 1.3 + 0.2 * len(rows) * (0.4 + 0.6 * len(series))), layout="constrained")
     axes = figure.subplots()
     height = 0.8 / len(series)
+    base = 1 if peers else 0
     for number, (name, values) in enumerate(series.items()):
         drawn = {at - 0.4 + height * (number + 0.5): value for at, value in enumerate(values) if value}
-        bars = axes.barh(
-            list(drawn), list(drawn.values()), height, color=COLOURS[number % len(COLOURS)], label=f"against {name}"
-        )
-        axes.bar_label(bars, fmt="%.1f×" if peers else "%.0f", padding=2, fontsize=8)
+        lengths = [value - base for value in drawn.values()]
+        colour = COLOURS[number % len(COLOURS)]
+        bars = axes.barh(list(drawn), lengths, height, left=base, color=colour, label=f"against {name}")
+        figures = [f"{value:.1f}×" if peers else f"{value:.0f}" for value in drawn.values()]
+        axes.bar_label(bars, figures, padding=2, fontsize=8)
     names = [f"{row.operator}, {label}" for row, label in zip(rows, labels(rows), strict=True)]
     axes.set_yticks(range(len(rows)), names, fontsize=8, parse_math=False)
     axes.set_ylim(len(rows) - 0.5, -0.5)
     axes.set_xlabel(f"times as fast as {' or '.join(peers)}" if peers else "GB/s")
     axes.spines[["top", "right"]].set_visible(False)
     if peers:
+        axes.set_xscale("log")
+        axes.xaxis.set_major_formatter("{x:g}")
+        axes.margins(x=0.08)
         axes.axvline(1, color="0.3", linewidth=0.8)
     if len(peers) > 1:
         axes.legend(frameon=False)

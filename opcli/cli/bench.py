@@ -67,6 +67,14 @@ def _cells(row: "Row", against: tuple[str, ...], columns: set[str]) -> list[obje
     return cells
 
 
+def _show_summary(peer: str, summary: dict[str, Any]) -> None:
+    means = [f"{direction} {mean:.2f}×" for direction, mean in summary["by_direction"].items()]
+    apart = f" ({', '.join(means)})" if len(means) > 1 else ""
+    say(f"{peer} is ahead on {summary['rows_behind']} of {counted(summary['rows'], 'row')}")
+    worst = f"{summary['worst']:.2f}× at worst ({summary['worst_row']})"
+    say(f"Against {peer}: {summary['geometric_mean']:.2f}× in the geometric mean{apart}, {worst}")
+
+
 def _show(title: str, data: dict[str, Any], rows: list["Row"], against: tuple[str, ...], has_baseline: bool) -> None:
     from opcli.bench.records import labels
 
@@ -96,11 +104,7 @@ def _show(title: str, data: dict[str, Any], rows: list["Row"], against: tuple[st
     compiling = duration(sum(row.compile_seconds for row in rows))
     say(text(f"Medians, ± the interquartile range. Compiling or loading took {compiling} more.", "dim"))
     for name, summary in data["against"].items():
-        say(
-            "Against {}: {geometric_mean:.2f}× in the geometric mean, {worst:.2f}× at worst ({worst_row})".format(
-                name, **summary
-            )
-        )
+        _show_summary(name, summary)
 
 
 def _subjects(names: list[str], source: str | None, given: dict[str, Any], rig: "Rig") -> Iterator["Subject"]:

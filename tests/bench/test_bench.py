@@ -13,7 +13,7 @@ import pytest
 from helpers import POOL, SAMPLES, cli, save
 
 from opcli import ops
-from opcli.bench import machine, measure
+from opcli.bench import machine, measure, records
 from opcli.cli.bench import SIZES
 from opcli.ops.case import Peer
 from opcli.ops.shard_index import bench, cpu
@@ -71,6 +71,22 @@ def test_the_best_of_pytorchs_ways_is_named_and_summed_up(monkeypatch):
     assert {row["peers"]["torch"]["way"] for row in report["rows"]} == {"compiled"}
     assert report["against"]["torch"]["geometric_mean"] == pytest.approx(np.sqrt(np.prod(speedups)))
     assert cli(*ONE, "--against", "torch", "--eager").out.splitlines()[-1].startswith("Against torch:")
+
+
+def test_the_summary_has_each_direction_and_the_rows_behind():
+    def row(workload, direction, speedup):
+        peers = {"numpy": measure.PeerRow(speedup=speedup)}
+        return measure.Row("sequence-pool", workload, direction, {}, "float32", 1, {}, peers=peers)
+
+    rows = [row("a", "forward", 0.5), row("b", "forward", 8), row("a", "grad", 16), row("b", "grad", None)]
+    assert records.summary(rows, "numpy") == {
+        "geometric_mean": pytest.approx(4),
+        "by_direction": pytest.approx({"forward": 2, "grad": 16}),
+        "worst": 0.5,
+        "worst_row": "sequence-pool, a",
+        "rows": 3,
+        "rows_behind": 1,
+    }
 
 
 def test_every_size_of_a_workload_has_a_flag():

@@ -1,7 +1,7 @@
 """Runs a page's examples in order, and checks that they print what it shows. `...` stands for any text.
 
 A block whose first line is a comment that names a file is saved under that name. `sh` blocks install opcli or need a
-card or a store, and are not run here.
+card or a store, and are not run here. After a command that ends in `# figures vary`, any figure or bar may differ.
 """
 
 import doctest
@@ -17,11 +17,13 @@ import pytest
 from helpers import COMMAND, SAMPLES, environment
 
 FLAGS = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
+FIGURES = re.compile(r"(?:\s*(?:(?<![\w.])<?\d[\d.,]*(?: m?s\b|[kMG%×])?|[█-▏]+|threads?\b|\.\.\.))+")
 
 
 def run_session(text):
     for entry in re.split(r"^\$ ", text.replace("\\\n", ""), flags=re.M)[1:]:
         command, _, shown = entry.partition("\n")
+        shown = FIGURES.sub("...", shown) if command.endswith("# figures vary") else shown
         path = shlex.quote(os.path.dirname(sys.executable))
         script = f'PATH={path}:$PATH; opcli() {{ {shlex.join(COMMAND)} "$@"; }}; {command}'
         done = subprocess.run(["sh", "-c", script], env=environment(COLUMNS=120), capture_output=True, text=True)
